@@ -1,0 +1,1 @@
+"""Fused normalization and triangle-multiplication kernels for PyTorch."""

@@ -1,0 +1,1 @@
+"""Launch configurations: where they come from, how they are found, and how they are stored."""

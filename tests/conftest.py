@@ -1,0 +1,33 @@
+"""Runs the suite on the GPU where there is one, and otherwise on the real kernels in Triton's interpreter."""
+
+import importlib
+import os
+
+import pytest
+import torch
+
+HAS_GPU = torch.cuda.is_available()
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"
+    importlib.import_module("support.interpreter_repairs")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs a GPU")
+    if item.get_closest_marker("hopper") and not (HAS_GPU and torch.cuda.get_device_capability() == (9, 0)):
+        pytest.skip("needs an H100 or H200")
+
+
+@pytest.fixture(autouse=True)
+def isolated(monkeypatch, tmp_path_factory):
+    """A fixed seed, and none of the developer's own settings or tuning tables."""
+    torch.manual_seed(0)
+    for name in ("TRINORM_BACKEND", "TRINORM_TUNING", "TRINORM_IGNORE_CACHE"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("TRINORM_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "tuning-cache"))
+
+
+@pytest.fixture
+def device():
+    return torch.device("cuda" if HAS_GPU else "cpu")
