@@ -1,0 +1,14 @@
+"""The `trinorm` command line."""
+
+import typer
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+
+@app.callback()
+def trinorm() -> None:
+    """Fused normalization and triangle-multiplication kernels for PyTorch."""
+
+
+def main() -> None:
+    app(prog_name="trinorm")
