@@ -1,0 +1,1 @@
+"""LayerNorm and RMSNorm, alone, after a residual sum, or with a change of layout."""
