@@ -1,0 +1,49 @@
+"""The card's measured limits: how fast it copies, and how fast it multiplies matrices."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from trinorm.bench.case import Draw, Stage
+from trinorm.runtime.timing import gpu_time
+
+# Beyond this, a copy's time is in proportion to its size.
+_LARGEST_COPY = 2 << 30
+_MATRIX_SIZE = 4096
+
+
+def limit_time(stages: Sequence[Stage], device: torch.device) -> float:
+    """The least microseconds that these stages can take, one after the other."""
+    total = 0.0
+    for stage in stages:
+        sample = min(stage.bytes, _LARGEST_COPY)
+        moving = _copy_time(sample, device) * stage.bytes / sample
+        total += max(moving, stage.flops / _flops_per_microsecond(stage.dtype, device) if stage.flops else 0)
+    return total
+
+
+@contextlib.contextmanager
+def tf32(allowed: bool) -> Iterator[None]:
+    before = torch.backends.cuda.matmul.allow_tf32
+    torch.backends.cuda.matmul.allow_tf32 = allowed
+    try:
+        yield
+    finally:
+        torch.backends.cuda.matmul.allow_tf32 = before
+
+
+@functools.cache
+def _copy_time(moved_bytes: int, device: torch.device) -> float:
+    source = Draw(device).normal(max(1, moved_bytes // 8))
+    target = torch.empty_like(source)
+    # The first is the driver's copy and the second a kernel. Either can be the faster.
+    return min(gpu_time(lambda: target.copy_(source)), gpu_time(lambda: torch.neg(source, out=target)))
+
+
+@functools.cache
+def _flops_per_microsecond(dtype: torch.dtype, device: torch.device) -> float:
+    left, right = Draw(device).normal(2, _MATRIX_SIZE, _MATRIX_SIZE, dtype=dtype)
+    with tf32(True):
+        return 2 * _MATRIX_SIZE**3 / gpu_time(lambda: left @ right.T)

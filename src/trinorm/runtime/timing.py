@@ -1,0 +1,118 @@
+"""How long a function takes, in microseconds: on the GPU alone, and as its caller sees it."""
+
+import contextlib
+import functools
+import statistics
+import time
+import warnings
+from collections.abc import Callable, Iterator
+
+import torch
+
+# Several times any card's L2 cache. Writing it also gives the host time to queue the replay that follows.
+_FLUSH_BYTES = 256 << 20
+
+
+@functools.cache
+def _side_stream(device: int) -> torch.cuda.Stream:
+    # One a device, because cuBLAS keeps a workspace for every stream that it has seen.
+    return torch.cuda.Stream(device)
+
+
+@contextlib.contextmanager
+def capturable_stream() -> Iterator[None]:
+    """Move to the stream that `gpu_time` captures on.
+
+    Autograd runs a backward pass on the stream of its forward pass. So to time a backward pass alone, run the
+    forward pass in here.
+    """
+    outer, stream = torch.cuda.current_stream(), _side_stream(torch.cuda.current_device())
+    stream.wait_stream(outer)
+    try:
+        with torch.cuda.stream(stream):
+            yield
+    finally:
+        outer.wait_stream(stream)
+
+
+def gpu_time(fn: Callable[[], object], *, replays: int = 15, seconds: float = 0.03, warm_up: bool = True) -> float:
+    """The median time of a CUDA-graph replay of `fn` on the current device, with the L2 cache flushed before each.
+
+    A slow function gets only the replays that fit in `seconds`, but at least three. `warm_up=False` is for a function
+    that has already run in `capturable_stream`. One that waits for the GPU cannot be captured, and raises.
+    """
+    with capturable_stream():
+        if warm_up:
+            fn()
+        graph = _capture(fn)
+        flush = torch.empty(_FLUSH_BYTES, dtype=torch.uint8, device="cuda")
+        [first] = _replay(graph, flush, 1)
+        return statistics.median(_replay(graph, flush, max(3, min(replays, int(seconds * 1e6 / first)))))
+
+
+def wall_time(fn: Callable[[], object], *, seconds: float = 0.05, warm_up: bool = True) -> float:
+    """The time of one of many back-to-back calls, host work included: the median over five batches.
+
+    The batches take about `seconds` together. A function that takes over five times as long is timed once.
+    """
+    if warm_up:
+        fn()
+    first = _time_batch(fn, 1)
+    if first > 5 * seconds:
+        return first * 1e6
+    # One call alone pays for a synchronization, so a short batch gives a better estimate.
+    estimate = _time_batch(fn, 10) if first < seconds / 50 else first
+    calls = max(1, int(seconds / 5 / estimate))
+    return statistics.median(_time_batch(fn, calls) for _ in range(5)) * 1e6
+
+
+def _capture(fn: Callable[[], object]) -> torch.cuda.CUDAGraph:
+    # A graph allocates from a pool of its own, and cannot reclaim cached blocks while it is being captured.
+    if 2 * torch.cuda.memory_reserved() > torch.cuda.mem_get_info()[0]:
+        torch.cuda.empty_cache()
+    graph = torch.cuda.CUDAGraph()
+    with _refusing_to_synchronize():
+        graph.capture_begin(capture_error_mode="thread_local")
+        try:
+            fn()
+        finally:
+            graph.capture_end()
+    return graph
+
+
+@contextlib.contextmanager
+def _refusing_to_synchronize() -> Iterator[None]:
+    """Raise before a synchronization reaches CUDA, where it would leave torch in the middle of a broken capture."""
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Synchronization debug mode")
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode(before)
+
+
+def _replay(graph: torch.cuda.CUDAGraph, flush: torch.Tensor, count: int) -> list[float]:
+    events = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in range(count)]
+    for start, end in events:
+        flush.zero_()
+        start.record()
+        graph.replay()
+        end.record()
+    torch.cuda.synchronize()
+    return [start.elapsed_time(end) * 1e3 for start, end in events]
+
+
+def _time_batch(fn: Callable[[], object], calls: int) -> float:
+    _finish_queued_work()
+    start = time.perf_counter()
+    for _ in range(calls):
+        fn()
+    _finish_queued_work()
+    return (time.perf_counter() - start) / calls
+
+
+def _finish_queued_work() -> None:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
