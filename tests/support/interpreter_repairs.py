@@ -1,7 +1,7 @@
 """Repairs to Triton's interpreter. Import after setting TRITON_INTERPRET=1.
 
-Unrepaired, it truncates fp32 to bf16, returns garbage for bf16 arithmetic and tl.dot, and (3.6 with
-NumPy 2.4) fails on loops with run-time bounds. Private API; tried on Triton 3.6.0 and 3.9.0.
+Unrepaired, it truncates fp32 to bf16, returns garbage for bf16 arithmetic and tl.dot, and (up to 3.6, with
+NumPy 2.4) fails on loops with run-time bounds. Private API; tried on Triton 3.3.1, 3.6.0 and 3.9.0.
 tl.sum over raw bf16 is still wrong: upcast first.
 """
 
@@ -39,9 +39,11 @@ def binary(self, a, b, op):
     return interpreter.TensorHandle(out, tl.int1) if out.dtype == bool else narrow(out)
 
 
-def patch_tensor(tensor, scope):
-    _patch_tensor(tensor, scope)
-    scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+def patch_tensor(tensor, *scope):
+    """Triton 3.3 passes no scope, and never undoes its patches."""
+    _patch_tensor(tensor, *scope)
+    set_attr = scope[0].set_attr if scope else setattr
+    set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
 
 Builder.cast_impl = Builder.create_fp_to_fp = cast

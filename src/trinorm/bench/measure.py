@@ -14,8 +14,8 @@ from trinorm.bench.report import Cell, Row
 from trinorm.runtime.timing import capturable_stream, gpu_time, wall_time
 
 
-def measure(case: Case, device: torch.device, admit: Callable[[str], bool] = lambda contender: True) -> Row:
-    """`admit` is asked before each contender starts, and may leave it out."""
+def measure(case: Case, device: torch.device, announce: Callable[[str], None] = lambda contender: None) -> Row:
+    """`announce` is told when each contender starts."""
     row = Row(case.name, [], None, sum(stage.bytes for stage in case.stages), case.point, case.pair_tensor)
     on_gpu = device.type == "cuda"
     preparation = Cell("trinorm")
@@ -25,7 +25,8 @@ def measure(case: Case, device: torch.device, admit: Callable[[str], bool] = lam
         contest = case.build(device)
         for name, contender in contest.contenders.items():
             cell = Cell(name)
-            if (on_gpu or cell.is_ours or name == "eager") and admit(name):
+            if on_gpu or cell.is_ours or name == "eager":
+                announce(name)
                 row.cells.append(cell)
                 with _noting_failure(cell):
                     _check_and_time(cell, contender(), contest, case.clocks, on_gpu)

@@ -49,10 +49,7 @@ def plot(report: Report, suite: Suite, path: Path) -> None:
 
 def _draw_curves(axes: Any, sweep: dict[int, Row], quantity: str, colours: dict[str, str]) -> None:
     label, scale, value = _QUANTITIES[quantity]
-    curves = {
-        name: {x: value(row, cell) for x, row in sweep.items() for cell in row.cells if cell.contender == name}
-        for name in colours
-    }
+    curves = {name: {x: value(row, row.cell(name)) for x, row in sweep.items()} for name in colours}
     if quantity != "memory":
         curves["the card's limit"] = {x: value(row, Cell("", gpu_us=row.limit_us)) for x, row in sweep.items()}
     for name, curve in curves.items():
@@ -78,10 +75,9 @@ def _draw_curves(axes: Any, sweep: dict[int, Row], quantity: str, colours: dict[
 def _draw_bars(axes: Any, rows: Sequence[Row], colours: dict[str, str]) -> None:
     for index, (name, colour) in enumerate(colours.items()):
         bars = [
-            (place + 0.8 * ((index + 0.5) / len(colours) - 0.5), cell.time / 1e3)
+            (place + 0.8 * ((index + 0.5) / len(colours) - 0.5), time / 1e3)
             for place, row in enumerate(rows)
-            for cell in row.cells
-            if cell.contender == name and cell.time
+            if (time := row.cell(name).time)
         ]
         if bars:
             drawn = axes.barh(*zip(*bars, strict=True), height=0.8 / len(colours), color=colour, label=name)

@@ -1,5 +1,6 @@
 """A run's results, and their JSON form. Times are in microseconds, and memory in bytes."""
 
+import contextlib
 import dataclasses
 import json
 import platform
@@ -48,6 +49,12 @@ class Row:
     point: tuple[str, int] | None = None
     pair_tensor: int | None = None
 
+    def cell(self, contender: str) -> Cell:
+        """This contender's figures, which are all empty unless it ran and was right."""
+        return next(
+            (cell for cell in self.cells if (cell.contender, cell.status) == (contender, "ok")), Cell(contender)
+        )
+
 
 @dataclass
 class Report:
@@ -60,7 +67,8 @@ class Report:
     def begin(cls, suite: str, device: torch.device) -> "Report":
         versions = {"python": platform.python_version()}
         for package in _PACKAGES:
-            versions |= {package: found.version for found in metadata.distributions(name=package)}
+            with contextlib.suppress(metadata.PackageNotFoundError):
+                versions[package] = metadata.version(package)
         return cls(suite, torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU", versions)
 
     @classmethod

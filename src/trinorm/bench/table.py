@@ -11,11 +11,11 @@ from trinorm.bench.case import Suite
 from trinorm.bench.report import Cell, Report, Row
 
 
-def render(report: Report, suite: Suite, style: box.Box = box.SIMPLE_HEAD) -> Group:
+def render(report: Report, suite: Suite) -> Group:
     """A line for each contender that ran, and under the table a note for each that did not."""
     ran = [(row, cell) for row in report.rows for cell in row.cells if cell.status != "missing"]
     columns = {title: show for title, show in _COLUMNS.items() if any(show(row, cell) for row, cell in ran)}
-    table = Table("case", "contender", box=style, pad_edge=False, collapse_padding=True)
+    table = Table("case", "contender", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     table.columns[1].no_wrap = True
     for title in columns:
         table.add_column(title, justify="right", no_wrap=True)

@@ -1,0 +1,43 @@
+PYTHON ?= python3
+JOBS ?= 2
+
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet
+# The real model code that the tests patch. Some of it would bring a whole stack, and pin another torch.
+WITHOUT_DEPENDENCIES := $(wildcard tests/requirements*no-deps*.txt)
+WITH_DEPENDENCIES := $(filter-out $(WITHOUT_DEPENDENCIES),$(wildcard tests/requirements*.txt))
+
+.PHONY: run test lint
+
+run: .venv/package.done
+	$(BIN)/trinorm bench --quick
+
+test: .venv/tests.done .venv/tritons.done
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses $(JOBS) --dist worksteal $(ARGS)
+
+lint: .venv/tools.done
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+.venv/package.done: pyproject.toml
+	@echo "Installing trinorm and PyTorch in .venv. The first time takes a few minutes."
+	$(PYTHON) -m venv .venv
+	$(PIP) "pip>=25.1"
+	$(PIP) --editable .
+	@touch $@
+
+.venv/tools.done: .venv/package.done
+	$(PIP) --group dev
+	@touch $@
+
+.venv/tests.done: .venv/tools.done $(WITH_DEPENDENCIES) $(WITHOUT_DEPENDENCIES)
+	$(foreach file,$(WITH_DEPENDENCIES),$(PIP) --requirement $(file) &&) true
+	$(foreach file,$(WITHOUT_DEPENDENCIES),$(PIP) --no-deps --requirement $(file) &&) true
+	@touch $@
+
+# tests/test_compile.py uses these in place of the Triton that torch pins.
+.venv/tritons.done: .venv/package.done
+	$(PIP) --no-deps --upgrade --target .venv/tritons/3.6.0 triton==3.6.0
+	$(PIP) --no-deps --upgrade --target .venv/tritons/newest triton
+	@touch $@

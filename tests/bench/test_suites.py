@@ -1,0 +1,106 @@
+"""The triangle suites' judge and the command line."""
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+import trinorm
+from trinorm.bench import definition
+from trinorm.bench.case import Draw
+from trinorm.bench.measure import measure
+from trinorm.bench.report import Report
+from trinorm.bench.suites import SUITES, load_suite
+from trinorm.bench.update import Update
+from trinorm.cli import app
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture
+def bench(monkeypatch, tmp_path):
+    """The command, on a machine without a GPU."""
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setenv("TRINORM_BACKEND", "torch")
+    monkeypatch.chdir(tmp_path)
+    return lambda *arguments: CliRunner().invoke(app, ["bench", *arguments])
+
+
+@pytest.mark.parametrize("direction", ["outgoing", "incoming"])
+def test_sampled_entries_and_blocked_gradients_are_those_of_the_whole_update(direction, monkeypatch):
+    monkeypatch.setattr(definition, "_GRADIENT_BLOCK", 4)
+    x, weights, mask = Update(9, 6, 5, "fp32")._inputs(Draw(CPU))
+    leaves = {name: tensor.double().requires_grad_() for name, tensor in {"x": x, **weights}.items()}
+    named = trinorm.TriangleWeights(**{name: leaves[name] for name in weights})
+    y = trinorm.triangle_multiply(leaves["x"], named, mask, direction=direction)
+    rows, columns, upstream = torch.tensor([8, 0, 3]), torch.tensor([1, 7]), torch.randn_like(y)
+    sampled = definition.exact_entries(x, weights, mask, direction, rows, columns)
+    torch.testing.assert_close(sampled, y[:, rows][:, :, columns])
+    y.backward(upstream)
+    blocked = definition.exact_gradients(x, weights, mask, direction, upstream)
+    torch.testing.assert_close(blocked, {name: leaf.grad for name, leaf in leaves.items()})
+
+
+@pytest.mark.parametrize("arithmetic", ["bf16", "autocast", "tf32", "fp32"])
+@pytest.mark.parametrize("kind", [Update.inference, Update.training])
+def test_every_arithmetic_passes_its_own_check(kind, arithmetic, monkeypatch):
+    monkeypatch.setenv("TRINORM_BACKEND", "torch")
+    case = kind(Update(16, 32, 16, arithmetic), ["trinorm", "trinorm low", "eager"], clocks=())
+    assert [(cell.status, cell.note) for cell in measure(case, CPU).cells] == [("ok", "")] * 3
+
+
+@pytest.mark.parametrize("name", SUITES)
+def test_case_names_are_distinct(name):
+    names = [case.name for case in load_suite(name).cases("full")]
+    assert len(set(names)) == len(names) > 0
+
+
+@pytest.mark.parametrize("name", ["triangle", "lengths", "gpumode", "training", "memory"])
+def test_a_quick_run_without_a_gpu_saves_its_figures_and_says_what_they_are_not(name, bench, tmp_path):
+    result = bench(name, "--quick", "--json", "figures.json", "--plot", "figures.png")
+    assert result.exit_code == 0, result.output
+    assert "not a kernel speed" in result.output
+    report = Report.from_json((tmp_path / "figures.json").read_text(encoding="utf-8"))
+    assert (report.suite, report.rows[-1].cell("trinorm").time > 0) == (name, True)
+    assert (tmp_path / "figures.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_wrong_last_row_fails_the_run(bench, monkeypatch):
+    right = trinorm.triangle_multiply
+    monkeypatch.setattr(
+        trinorm, "triangle_multiply", lambda *a, **k: right(*a, **k).index_fill_(1, torch.tensor(-1), 0)
+    )
+    result = bench("--quick")
+    assert result.exit_code == 1
+    assert "trinorm (wrong)" in result.output
+
+
+def test_an_interrupted_run_keeps_the_cases_that_it_finished(bench, monkeypatch, tmp_path):
+    right = trinorm.triangle_multiply
+
+    def interrupt_the_second_case(x, *arguments, **options):
+        if x.shape[1] == 128:
+            raise KeyboardInterrupt
+        return right(x, *arguments, **options)
+
+    monkeypatch.setattr(trinorm, "triangle_multiply", interrupt_the_second_case)
+    assert bench("lengths", "--quick", "--json", "figures.json").exit_code == 130
+    assert len(Report.from_json((tmp_path / "figures.json").read_text(encoding="utf-8")).rows) == 1
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["triangel", "--quick"], "'triangel'"),
+        ([], "--quick"),
+        (["--quick", "--json", "absent/figures.json"], "absent/figures.json"),
+        (["--quick", "--json", "."], "directory"),
+        (["--quick", "--plot", "notes.txt"], ".png"),
+        (["--quick", "--plot", "both.png", "--json", "both.png"], "both.png"),
+    ],
+)
+def test_bad_arguments_are_refused_before_anything_runs(arguments, cause, bench, tmp_path):
+    result = bench(*arguments)
+    assert result.exit_code == 2
+    assert cause in result.output
+    assert "contender" not in result.output
+    assert not list(tmp_path.iterdir())
