@@ -1,10 +1,11 @@
 """The choice of back end, and the step to the next one when a kernel cannot be built."""
 
+import contextlib
 import functools
 import importlib
 import os
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from trinorm.runtime.device import DeviceFacts
@@ -16,6 +17,7 @@ Runner = Callable[..., Any]
 Offer = Callable[[], Runner] | str
 
 _warned: set[tuple[str, str]] = set()
+_collectors: list[list["Route"]] = []
 
 
 class KernelUnavailable(RuntimeError):
@@ -65,6 +67,16 @@ def device_obstacle(backend: str, facts: DeviceFacts) -> str | None:
     return None
 
 
+@contextlib.contextmanager
+def collecting_routes() -> Iterator[list["Route"]]:
+    """Collect the route of each call that is planned in here."""
+    _collectors.append([])
+    try:
+        yield _collectors[-1]
+    finally:
+        _collectors.pop()
+
+
 class Route:
     """Runs one kind of call on the best back end that can serve it.
 
@@ -81,6 +93,8 @@ class Route:
         self._forced = requested != "auto"
         self._remaining = [requested] if self._forced else list(BACKENDS)
         self._advance()
+        for routes in _collectors:
+            routes.append(self)
 
     def __call__(self, *arguments: Any) -> Any:
         while True:
