@@ -1,0 +1,106 @@
+"""The search for one bucket's fastest right configuration."""
+
+import math
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Generic
+
+import torch
+
+from trinorm.runtime.backend import KernelUnavailable
+from trinorm.runtime.timing import gpu_time
+from trinorm.tuning.tunable import Config, Trial
+
+Run = Callable[[], Sequence[torch.Tensor]]
+
+# Every candidate is timed briefly. The few that come close to the best are timed again, taking turns, so that a
+# drift of the clocks or the temperature touches them all alike.
+_FINALISTS = 3
+_CLOSE = 1.08
+_ROUNDS = 3
+# What two timings of one configuration can differ by, even where the rounds happen to agree.
+_LEAST_NOISE = 0.01
+_LEAST_NOISE_MICROSECONDS = 0.15
+
+
+class WrongResult(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Ranking(Generic[Config]):
+    winner: Config | None  # None if no configuration gave the right result
+    microseconds: Mapping[Config, float]
+    skipped: Mapping[Config, str]  # could not be built, with the cause
+    wrong: Mapping[Config, str]
+
+
+def search(trial: Trial[Config], configs: Sequence[Config], incumbent: Config) -> Ranking[Config]:
+    expected = trial.expected()
+    sizes = [_length(tensor) for tensor in expected]
+    times: dict[Config, float] = {}
+    skipped: dict[Config, str] = {}
+    wrong: dict[Config, str] = {}
+    for config in configs:
+        try:
+            run = trial.prepare(config)
+            _check(run, expected, sizes, trial.tolerance)
+            times[config] = gpu_time(run, replays=3)
+        except KernelUnavailable as error:
+            skipped[config] = str(error)
+        except WrongResult as error:
+            wrong[config] = str(error)
+    del expected
+    if not times:
+        return Ranking(None, times, skipped, wrong)
+
+    fastest = sorted(times, key=times.__getitem__)[:_FINALISTS]
+    finalists = [config for config in fastest if times[config] <= _CLOSE * times[fastest[0]]]
+    if incumbent in times and incumbent not in finalists:
+        finalists.append(incumbent)
+    if len(finalists) == 1:
+        return Ranking(finalists[0], times, skipped, wrong)
+    rounds = _time_in_turns({config: trial.prepare(config) for config in finalists})
+    times |= {config: statistics.median(samples) for config, samples in rounds.items()}
+    winner = min(finalists, key=times.__getitem__)
+    if incumbent in rounds and not _loses_clearly(rounds[incumbent], rounds[winner]):
+        winner = incumbent
+    return Ranking(winner, times, skipped, wrong)
+
+
+def _check(run: Run, expected: Sequence[torch.Tensor], sizes: Sequence[float], tolerance: float) -> None:
+    # The allocator hands a candidate the memory that still holds the last one's right result. Spoil it first, or a
+    # kernel that leaves part of its output unwritten would pass.
+    _spoil(run())
+    for index, (result, exact, size) in enumerate(zip(run(), expected, sizes, strict=True)):
+        if result.shape != exact.shape:
+            raise WrongResult(f"result {index} has shape {tuple(result.shape)}, expected {tuple(exact.shape)}")
+        error = _length(result - exact)
+        if not error <= tolerance * size:
+            relative = error / size if size else math.inf
+            raise WrongResult(f"result {index} has a relative error of {relative:.2g}, over {tolerance:.2g}")
+
+
+def _spoil(results: Sequence[torch.Tensor]) -> None:
+    for result in results:
+        result.detach().fill_(math.nan)
+
+
+def _length(tensor: torch.Tensor) -> float:
+    return float(torch.linalg.vector_norm(tensor.detach(), dtype=torch.promote_types(tensor.dtype, torch.float32)))
+
+
+def _time_in_turns(runs: Mapping[Config, Run]) -> dict[Config, list[float]]:
+    samples: dict[Config, list[float]] = {config: [] for config in runs}
+    for turn in range(_ROUNDS):
+        for config, run in runs.items():
+            samples[config].append(gpu_time(run, replays=9, seconds=0.004, warm_up=turn == 0))
+    return samples
+
+
+def _loses_clearly(incumbent: Sequence[float], challenger: Sequence[float]) -> bool:
+    """Whether the incumbent lost every round, and overall by more than noise."""
+    lead = statistics.median(incumbent) - statistics.median(challenger)
+    noise = max(_LEAST_NOISE * statistics.median(challenger), _LEAST_NOISE_MICROSECONDS)
+    return lead > noise and all(slow > fast for slow, fast in zip(incumbent, challenger, strict=True))
