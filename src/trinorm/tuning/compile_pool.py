@@ -136,20 +136,23 @@ def _worker_count() -> int:
 
 def _variant(launch: Launch, pointers: tuple[Any, ...]) -> Hashable:
     """What Triton specializes on, so that launches that differ only in their sizes share one job."""
-    run_time = {param.name: param for param in launch.kernel.params if not param.is_constexpr}
-    settings = []
-    for name, value in launch.settings.items():
-        if name in run_time and type(value) is int:
-            value = (run_time[name].do_not_specialize or (value == 1, value % 16 == 0), value >= 2**31)
-        elif name in run_time and type(value) is float:
-            value = float
-        settings.append((name, repr(value)))
-    return launch.kernel, launch.facts.arch, tuple(map(_pointer_variant, pointers)), frozenset(settings)
+    run_time = {param.name: not param.do_not_specialize for param in launch.kernel.params if not param.is_constexpr}
+    settings = frozenset(
+        (name, _value_variant(value, run_time[name]) if name in run_time else repr(value))
+        for name, value in launch.settings.items()
+    )
+    return launch.kernel, launch.facts.arch, tuple(_value_variant(pointer, True) for pointer in pointers), settings
 
 
-def _pointer_variant(pointer: Any) -> Hashable:
-    if isinstance(pointer, torch.Tensor):
-        return pointer.dtype
-    if hasattr(pointer, "block_shape"):
-        return pointer.base.dtype, tuple(pointer.block_shape), repr(getattr(pointer, "layout", None))
-    return repr(pointer)
+def _value_variant(value: Any, is_specialized: bool) -> Hashable:
+    if isinstance(value, torch.Tensor):
+        return value.dtype
+    if isinstance(value, tuple):
+        return tuple(_value_variant(member, True) for member in value)
+    if type(value) is int:
+        return is_specialized and (value == 1, value % 16 == 0), value >= 2**31
+    if type(value) is float:
+        return float
+    if hasattr(value, "block_shape"):
+        return value.base.dtype, tuple(value.block_shape), repr(getattr(value, "layout", None))
+    return repr(value)

@@ -41,7 +41,11 @@ class Tunable(Generic[Key, Config]):
     keys: Callable[[Sequence[int] | None, torch.dtype | None], Sequence[Key]]
 
     def config(self, key: Key, facts: DeviceFacts) -> Config:
-        return self.heuristic(key, facts)
+        """The configuration to launch with. Call this when a plan is made, and keep the plan in a `PlanCache`."""
+        # Imported here because the store imports this module, and so that `import trinorm` stays quick.
+        from trinorm.tuning.store import look_up
+
+        return look_up(self, key, facts)
 
 
 def scratch(*shape: int, dtype: torch.dtype, device: torch.device, seed: int) -> torch.Tensor:

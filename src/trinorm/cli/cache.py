@@ -1,0 +1,151 @@
+"""`trinorm cache`: look at the stored tables, remove them, and carry them between machines."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from trinorm.cli import common
+from trinorm.cli.common import AsJson, CommandError, console, counted, plain_messages, plain_table, print_json, spelled
+from trinorm.runtime.device import DeviceFacts
+from trinorm.tuning import storage
+from trinorm.tuning.lookup import Source, fitting_config, read_sources
+from trinorm.tuning.settings import read_settings
+from trinorm.tuning.table import Entry, Table, entry_id, fields_of, format_export, read_export
+from trinorm.tuning.tunable import Tunable
+
+app = typer.Typer(no_args_is_help=True, help="Show, remove, export and import tuning tables.")
+
+
+@app.command()
+def show(as_json: AsJson = False) -> None:
+    """List the entries that serve this GPU, and where each comes from. Without a GPU, list every table."""
+    with plain_messages():
+        settings, facts = read_settings(), common.current_gpu()
+        everything = read_sources(settings, None)
+        rows = list(_rows_for_gpu(read_sources(settings, facts), facts) if facts else _all_rows(everything))
+    tables = [{"source": source.origin, "path": str(source.path), **_describe(source.table)} for source in everything]
+    if as_json:
+        gpu = facts.name if facts else None
+        print_json({"folder": str(settings.folder), "gpu": gpu, "tables": tables, "entries": rows})
+        return
+    if rows:
+        listing = plain_table("kernel", "key", "config", "from")
+        for row in rows:
+            source = row["source"] + (f": {row['gpu']}" if row["gpu"] else "")
+            note = f" (skipped: {row['skipped']})" if row["skipped"] else ""
+            listing.add_row(row["kernel"], spelled(row["key"]), spelled(row["config"]), source + note)
+        console().print(listing, "")
+    for table in tables:
+        size = counted(table["entries"], "entry", "entries")
+        typer.echo(f"{table['source']}: {table['gpu']['name']}, {size}, Triton {table['triton']}, {table['path']}")
+    if settings.ignore_tables:
+        typer.echo("TRINORM_IGNORE_CACHE=1, so no table is read.")
+    elif not any(source.origin == "user" for source in everything):
+        typer.echo(f"You have no tables in {settings.folder}. `trinorm tune` makes one.")
+
+
+@app.command()
+def path(as_json: AsJson = False) -> None:
+    """Print the folder that holds your tables."""
+    with plain_messages():
+        folder = str(read_settings().folder)
+    if as_json:
+        print_json({"folder": folder})
+    else:
+        typer.echo(folder)
+
+
+@app.command()
+def clear(as_json: AsJson = False) -> None:
+    """Remove your tables. Other files in the folder, and the shipped tables, stay."""
+    with plain_messages():
+        folder = read_settings().folder
+        removed = storage.clear(folder)
+    if as_json:
+        print_json({"folder": str(folder), "removed": [str(file) for file in removed]})
+    else:
+        typer.echo(f"Removed {counted(len(removed), 'file', 'files')} from {folder}.")
+
+
+@app.command()
+def export(
+    file: Annotated[Path, typer.Argument(help="A file that does not exist yet.")], as_json: AsJson = False
+) -> None:
+    """Write your tables for all GPUs to one file."""
+    with plain_messages():
+        folder = read_settings().folder
+        tables = list(storage.read_folder(folder).values())
+        if not tables:
+            raise CommandError(f"there are no tables to export in {folder}. `trinorm tune` makes one.")
+        try:
+            with file.open("x", encoding="utf-8") as opened:
+                opened.write(format_export(tables))
+        except FileExistsError as error:
+            raise CommandError(f"{file} already exists. Remove it, or choose another name.") from error
+    _report("Exported", tables, "to", file, as_json)
+
+
+@app.command("import")
+def import_(file: Annotated[Path, typer.Argument(help="An export, or one table.")], as_json: AsJson = False) -> None:
+    """Add a file's entries to your tables. Where both have an entry, the file's wins."""
+    with plain_messages():
+        tables = read_export(file)
+        storage.merge(read_settings().folder, tables)
+    _report("Imported", tables, "from", file, as_json)
+
+
+def _report(verb: str, tables: Sequence[Table], preposition: str, file: Path, as_json: bool) -> None:
+    if as_json:
+        print_json({"file": str(file), "tables": [_describe(table) for table in tables]})
+        return
+    sizes = (f"{counted(len(table.entries), 'entry', 'entries')} for {table.gpu.name}" for table in tables)
+    typer.echo(f"{verb} {' and '.join(sizes) or 'nothing'} {preposition} {file}.")
+
+
+def _describe(table: Table) -> dict[str, Any]:
+    return {"gpu": fields_of(table.gpu), "triton": table.triton, "entries": len(table.entries)}
+
+
+def _row(entry: Entry, source: Source | None, skipped: str | None = None) -> dict[str, Any]:
+    return {
+        "kernel": entry.kernel,
+        "key": entry.key,
+        "config": entry.config,
+        "source": source.origin if source else "heuristic",
+        "gpu": source.table.gpu.name if source else None,
+        "skipped": skipped,
+    }
+
+
+def _all_rows(sources: Sequence[Source]) -> Iterator[dict[str, Any]]:
+    return (_row(entry, source) for source in sources for entry in source.table.entries.values())
+
+
+def _rows_for_gpu(sources: Sequence[Source], facts: DeviceFacts) -> Iterator[dict[str, Any]]:
+    """Each entry that look-up uses or has to skip, then the heuristic's choice for the usual keys that have none."""
+    tunables = {tunable.name: tunable for tunable in common.all_tunables()}
+    served = set()
+    for source in sources:
+        for identity, entry in source.table.entries.items():
+            if identity not in served:
+                misfit = _misfit(tunables.get(entry.kernel), entry, facts)
+                if not misfit:
+                    served.add(identity)
+                yield _row(entry, source, misfit)
+    for tunable in common.usable(tunables.values(), facts):
+        for key in tunable.keys(None, None):
+            if entry_id(tunable.name, fields_of(key)) not in served and tunable.candidates(key, facts):
+                yield _row(Entry(tunable.name, fields_of(key), fields_of(tunable.heuristic(key, facts))), None)
+
+
+def _misfit(tunable: Tunable[Any, Any] | None, entry: Entry, facts: DeviceFacts) -> str | None:
+    if tunable is None:
+        return "this release has no such kernel"
+    try:
+        config = fitting_config(tunable, tunable.key_type(**entry.key), facts, entry)
+    except Exception:
+        # Look-up only meets keys that an operation made. Here a file supplies one, and it may make no sense.
+        return "the kernel has no such key"
+    return None if config is not None else "the config does not fit the kernel or this GPU"

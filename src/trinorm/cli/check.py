@@ -1,0 +1,137 @@
+"""`trinorm check`: what is installed, which back end serves each operation and why, and whether it is right."""
+
+import importlib.metadata
+import math
+import platform
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+import typer
+from torch import Tensor
+
+from trinorm.bench.case import relative_error
+from trinorm.cli import common
+from trinorm.cli.common import AsJson, CommandError, console, plain_messages, plain_table, print_json
+from trinorm.cli.probes import Function, Probe, probes
+from trinorm.runtime.backend import collecting_routes, requested_backend, triton_version
+from trinorm.runtime.plans import forget_plans
+from trinorm.tuning.lookup import read_sources
+from trinorm.tuning.settings import read_settings
+from trinorm.tuning.table import Gpu, fields_of
+from trinorm.tuning.tunable import scratch
+
+
+def check(as_json: AsJson = False) -> None:
+    """Show versions, the device and each operation's back end, and test each operation's result."""
+    with plain_messages():
+        try:
+            backend = requested_backend()
+        except ValueError as error:
+            raise CommandError(error) from error
+        settings, gpu = read_settings(), common.current_gpu()
+        sources = read_sources(settings, gpu) if gpu else []
+        device = gpu.device if gpu else torch.device("cpu")
+        results = [_examine(probe, training) for probe in probes(device) for training in (False, True)]
+    report = {
+        "versions": _versions(),
+        "gpu": fields_of(Gpu.of(gpu)) if gpu else None,
+        "backend": backend,
+        "tuning": settings.mode,
+        "tables": [{"source": source.origin, "path": str(source.path)} for source in sources],
+        "operations": results,
+        "ok": all(result["status"] == "ok" for result in results),
+    }
+    if as_json:
+        print_json(report)
+    else:
+        _print(report)
+    if not report["ok"]:
+        raise typer.Exit(1)
+
+
+def _versions() -> dict[str, str | None]:
+    try:
+        triton = triton_version()
+    except Exception as error:
+        triton = f"broken ({type(error).__name__}: {error})"
+    return {
+        "trinorm": next((found.version for found in importlib.metadata.distributions(name="trinorm")), None),
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        "triton": triton,
+        "rocm" if torch.version.hip else "cuda": torch.version.hip or torch.version.cuda,
+    }
+
+
+def _examine(probe: Probe, training: bool) -> dict[str, Any]:
+    """Judge against float64, allowing twice the error of eager PyTorch in the same dtype, or else one ulp."""
+    result = {"operation": probe.operation, "mode": "training" if training else "inference"}
+    failure = None
+    forget_plans()
+    with collecting_routes() as routes:
+        try:
+            ours = _evaluate(probe.ours, probe.inputs, training)
+        except Exception as error:
+            failure = f"{type(error).__name__}: {error}"
+    served = {
+        "backends": list(dict.fromkeys(route.backend for route in routes)) or ([] if failure else ["torch"]),
+        "passed_over": {backend: why for route in routes for backend, why in route.passed_over.items()},
+    }
+    if failure:
+        return {**result, **served, "status": "failed", "error": None, "limit": None, "failure": failure}
+    eager = _evaluate(probe.plain, probe.inputs, training)
+    exact = _evaluate(probe.plain, {name: tensor.double() for name, tensor in probe.inputs.items()}, training)
+    judged = [_error_and_limit(*tensors) for tensors in zip(ours, eager, exact, strict=True)]
+    worst, limit = max(judged, key=lambda pair: pair[0] / pair[1])
+    verdict = {"status": "ok" if worst <= limit else "wrong", "error": worst if math.isfinite(worst) else None}
+    return {**result, **served, **verdict, "limit": limit, "failure": None}
+
+
+def _evaluate(function: Function, inputs: Mapping[str, Tensor], training: bool) -> list[Tensor]:
+    """The results, and in training every input's gradient too."""
+    leaves = {name: tensor.clone().requires_grad_(training) for name, tensor in inputs.items()}
+    returned = function(**leaves)
+    results = [returned] if isinstance(returned, Tensor) else list(returned)
+    if not training:
+        return results
+    upstream = [
+        scratch(*result.shape, dtype=torch.bfloat16, device=result.device, seed=100 + index).to(result.dtype)
+        for index, result in enumerate(results)
+    ]
+    gradients = torch.autograd.grad(results, list(leaves.values()), upstream)
+    return [*(result.detach() for result in results), *gradients]
+
+
+def _error_and_limit(ours: Tensor, eager: Tensor, exact: Tensor) -> tuple[float, float]:
+    error = relative_error(ours, exact) if ours.shape == exact.shape else math.inf
+    limit = max(2 * relative_error(eager, exact), torch.finfo(eager.dtype).eps)
+    return math.inf if math.isnan(error) else error, limit
+
+
+def _print(report: Mapping[str, Any]) -> None:
+    typer.echo(", ".join(f"{name} {version or 'not installed'}" for name, version in report["versions"].items()))
+    gpu = report["gpu"]
+    card = gpu and f"{gpu['name']}, {gpu['arch']}, {gpu['sm_count']} SMs, {gpu['memory'] / 2**30:.0f} GiB"
+    typer.echo(f"Device: {card or 'CPU (torch finds no GPU)'}")
+    typer.echo(f"TRINORM_BACKEND: {report['backend']}, TRINORM_TUNING: {report['tuning']}")
+    for table in report["tables"]:
+        typer.echo(f"Tuning table ({table['source']}): {table['path']}")
+    results = report["operations"]
+    listing = plain_table("operation", "mode", "back end", "error", "limit", "result")
+    for result in results:
+        figures = ("" if result[name] is None else f"{result[name]:.1e}" for name in ("error", "limit"))
+        listing.add_row(result["operation"], result["mode"], ", ".join(result["backends"]), *figures, result["status"])
+    console().print("", listing, "")
+    for note in _notes(results):
+        typer.echo(note)
+    typer.echo("All results are right." if report["ok"] else "Some operations failed or gave a wrong result.")
+
+
+def _notes(results: Sequence[Mapping[str, Any]]) -> list[str]:
+    affected: dict[tuple[str, str], dict[str, None]] = {}
+    for result in results:
+        causes = [(f"Not {backend}", why) for backend, why in result["passed_over"].items()]
+        for cause in [*causes, ("Failed", result["failure"])] if result["failure"] else causes:
+            affected.setdefault(cause, {})[result["operation"].split()[0]] = None
+    return [f"{what} for {', '.join(operations)}: {why}" for (what, why), operations in affected.items()]

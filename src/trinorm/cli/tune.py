@@ -1,0 +1,175 @@
+"""`trinorm tune`: find this GPU's fastest configurations, and store each as soon as it is known."""
+
+import enum
+import statistics
+import time
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any
+
+import torch
+import typer
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+
+from trinorm.cli import common
+from trinorm.cli.common import AsJson, CommandError, console, counted, plain_messages, plain_table, print_json, spelled
+from trinorm.runtime.backend import device_obstacle, triton_version
+from trinorm.runtime.device import DeviceFacts
+from trinorm.tuning import storage, tuner
+from trinorm.tuning.lookup import choose, read_sources
+from trinorm.tuning.settings import Settings, read_settings, warn_if_results_are_ephemeral, warn_once
+from trinorm.tuning.table import Gpu, fields_of
+from trinorm.tuning.tunable import Tunable
+from trinorm.tuning.tuner import Outcome, Task
+
+_INTERRUPTED = 130
+
+
+class Dtype(enum.Enum):
+    bfloat16 = "bfloat16"
+    float16 = "float16"
+    float32 = "float32"
+
+
+def tune(
+    operation: Annotated[
+        str | None, typer.Argument(help="norm, triangle, or one kernel such as norm.forward. Default: all.")
+    ] = None,
+    width: Annotated[
+        list[int] | None, typer.Option(min=1, help="A width to tune; may be repeated. Default: the usual ones.")
+    ] = None,
+    dtype: Annotated[list[Dtype] | None, typer.Option(help="A dtype to tune; may be repeated.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Tune the kernels for this GPU. An interrupted run keeps what it finished."""
+    start = time.perf_counter()
+    with plain_messages():
+        settings, tunables, facts = read_settings(), _select(operation), _gpu_to_tune()
+        tasks = _tasks(common.usable(tunables, facts), width, dtype, settings, facts)
+        storage.check_writable(settings.folder, Gpu.of(facts))
+        warn_if_results_are_ephemeral(settings)
+        outcomes = _run(tasks, settings, facts)
+    report = {
+        "gpu": facts.name,
+        "triton": triton_version(),
+        "table": str(settings.folder / Gpu.of(facts).file_name),
+        "seconds": round(time.perf_counter() - start, 1),
+        "planned": len(tasks),
+        "buckets": [_describe(outcome, facts) for outcome in outcomes],
+    }
+    if as_json:
+        print_json(report)
+    else:
+        _print_summary(report)
+    if len(outcomes) < len(tasks):
+        raise typer.Exit(_INTERRUPTED)
+    if any(outcome.ranking and outcome.failure for outcome in outcomes) or all(each.failure for each in outcomes):
+        raise typer.Exit(1)
+
+
+def _select(operation: str | None) -> list[Tunable[Any, Any]]:
+    tunables = common.all_tunables()
+    selected = [tunable for tunable in tunables if operation in (None, tunable.name, tunable.name.split(".")[0])]
+    if not selected:
+        choices = ", ".join([*common.OPERATIONS, *(tunable.name for tunable in tunables)])
+        raise CommandError(f"the operation is {operation!r}, expected one of {choices}")
+    return selected
+
+
+def _gpu_to_tune() -> DeviceFacts:
+    facts = common.current_gpu()
+    if facts is None:
+        raise CommandError("tuning needs a GPU, and torch finds none")
+    if obstacle := device_obstacle("triton", facts):
+        raise CommandError(f"no kernel can be tuned, because the triton back end cannot run: {obstacle}")
+    return facts
+
+
+def _tasks(
+    tunables: Sequence[Tunable[Any, Any]],
+    widths: Sequence[int] | None,
+    dtypes: Sequence[Dtype] | None,
+    settings: Settings,
+    facts: DeviceFacts,
+) -> list[Task]:
+    sources = read_sources(settings, facts)
+    torch_dtypes = [getattr(torch, dtype.value) for dtype in dtypes or ()] or [None]
+    tasks = [
+        Task(tunable, key, choose(tunable, key, facts, sources))
+        for tunable in tunables
+        for key in dict.fromkeys(key for dtype in torch_dtypes for key in tunable.keys(widths or None, dtype))
+        if tunable.candidates(key, facts)
+    ]
+    if not tasks:
+        raise CommandError(f"no kernel of this operation serves these widths and dtypes on {facts.name}")
+    # After an interrupted run, the next one begins with what is still missing.
+    return sorted(tasks, key=lambda task: task.incumbent.origin == "user")
+
+
+def _run(tasks: Sequence[Task], settings: Settings, facts: DeviceFacts) -> list[Outcome]:
+    outcomes: list[Outcome] = []
+    columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
+    with Progress(*columns, console=console(stderr=True), transient=True, redirect_stdout=False) as progress:
+        bar = progress.add_task("tuning", total=len(tasks))
+
+        def keep(outcome: Outcome) -> None:
+            if not outcome.failure:
+                storage.merge(settings.folder, [outcome.as_table(facts)])
+            outcomes.append(outcome)
+            bucket = _describe(outcome, facts)
+            progress.advance(bar)
+            progress.console.print(f"[{len(outcomes)}/{len(tasks)}] {_line(bucket)}", soft_wrap=True)
+            for wrong in bucket["wrong"]:
+                warn_once(f"{bucket['kernel']} gave a wrong result with {spelled(wrong['config'])}: {wrong['cause']}")
+
+        try:
+            tuner.tune(tasks, facts, keep)
+        except KeyboardInterrupt:
+            progress.console.print("Interrupted.")
+    return outcomes
+
+
+def _describe(outcome: Outcome, facts: DeviceFacts) -> dict[str, Any]:
+    task, ranking = outcome.task, outcome.ranking
+    times = ranking.microseconds if ranking else {}
+    now, before = times.get(outcome.winner), times.get(task.incumbent.config)
+    return {
+        "kernel": task.tunable.name,
+        "key": fields_of(task.key),
+        "config": None if outcome.failure else fields_of(outcome.winner),
+        "us": now,
+        "previous": {"source": task.incumbent.origin, "config": fields_of(task.incumbent.config), "us": before},
+        "speedup": before / now if now and before else None,
+        "failure": outcome.failure,
+        "timed": [{"config": fields_of(config), "us": us} for config, us in times.items()],
+        "skipped": _with_causes(ranking.skipped if ranking else {}),
+        "wrong": _with_causes(ranking.wrong if ranking else {}),
+    }
+
+
+def _with_causes(configs: Mapping[Any, str]) -> list[dict[str, Any]]:
+    return [{"config": fields_of(config), "cause": cause} for config, cause in configs.items()]
+
+
+def _line(bucket: Mapping[str, Any]) -> str:
+    name, source = f"{bucket['kernel']} {spelled(bucket['key'])}", bucket["previous"]["source"]
+    if bucket["failure"]:
+        return f"{name}: not tuned, {bucket['failure']}"
+    if bucket["config"] == bucket["previous"]["config"]:
+        return f"{name}: {bucket['us']:.1f} µs, unchanged ({source})"
+    gain = f"{bucket['speedup']:.2f}× over" if bucket["speedup"] else "replaces"
+    return f"{name}: {bucket['us']:.1f} µs, {gain} the previous choice ({source})"
+
+
+def _print_summary(report: Mapping[str, Any]) -> None:
+    tuned = [bucket for bucket in report["buckets"] if not bucket["failure"]]
+    summary = plain_table("kernel", "buckets", "changed", "mean speed-up", "largest")
+    for kernel in dict.fromkeys(bucket["kernel"] for bucket in tuned):
+        buckets = [bucket for bucket in tuned if bucket["kernel"] == kernel]
+        changed = sum(bucket["config"] != bucket["previous"]["config"] for bucket in buckets)
+        gains = [bucket["speedup"] for bucket in buckets if bucket["speedup"]]
+        figures = [f"{statistics.geometric_mean(gains):.2f}×", f"{max(gains):.2f}×"] if gains else []
+        summary.add_row(kernel, str(len(buckets)), str(changed), *figures)
+    if tuned:
+        console().print(summary, "")
+    done = f"Tuned {len(tuned)} of {counted(report['planned'], 'bucket', 'buckets')} for {report['gpu']}"
+    typer.echo(f"{done} in {report['seconds']:.0f} s." + (f" Saved in {report['table']}" if tuned else ""))

@@ -1,0 +1,3 @@
+from support.toy_operation import world
+
+__all__ = ["world"]
