@@ -2,13 +2,20 @@
 
 from trinorm import compat, nn
 from trinorm.norm.api import add_layer_norm, add_rms_norm, layer_norm, layer_norm_transpose, rms_norm
+from trinorm.patch import patch, unpatch
+from trinorm.triangle.api import triangle_multiply
+from trinorm.triangle.weights import TriangleWeights
 
 __all__ = [
+    "TriangleWeights",
     "add_layer_norm",
     "add_rms_norm",
     "compat",
     "layer_norm",
     "layer_norm_transpose",
     "nn",
+    "patch",
     "rms_norm",
+    "triangle_multiply",
+    "unpatch",
 ]

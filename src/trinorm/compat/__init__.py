@@ -8,12 +8,15 @@ from trinorm.compat.norm import (
     rmsnorm,
     skip_layer_norm,
 )
+from trinorm.compat.triangle import custom_kernel, triangle_multiplicative_update
 
 __all__ = [
     "FusedLayerNorm",
+    "custom_kernel",
     "fused_add_rms_norm",
     "layer_norm",
     "layer_norm_transpose",
     "rmsnorm",
     "skip_layer_norm",
+    "triangle_multiplicative_update",
 ]

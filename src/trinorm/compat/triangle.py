@@ -1,0 +1,95 @@
+"""The triangle update under cuEquivariance's and GPU MODE's signatures."""
+
+from collections.abc import Mapping
+from enum import Enum
+
+from torch import Tensor
+
+from trinorm.triangle.api import triangle_multiply
+from trinorm.triangle.checks import check_input
+from trinorm.triangle.weights import TriangleWeights
+
+# By the names of cuEquivariance's enum. Our "ieee" is three TF32 products wherever the card has them.
+_PRECISIONS = {"NONE": None, "DEFAULT": None, "TF32": "tf32", "TF32X3": "ieee", "IEEE": "ieee"}
+
+
+def triangle_multiplicative_update(
+    x: Tensor,
+    direction: str = "outgoing",
+    mask: Tensor | None = None,
+    norm_in_weight: Tensor | None = None,
+    norm_in_bias: Tensor | None = None,
+    p_in_weight: Tensor | None = None,
+    p_in_bias: Tensor | None = None,
+    g_in_weight: Tensor | None = None,
+    g_in_bias: Tensor | None = None,
+    norm_out_weight: Tensor | None = None,
+    norm_out_bias: Tensor | None = None,
+    p_out_weight: Tensor | None = None,
+    p_out_bias: Tensor | None = None,
+    g_out_weight: Tensor | None = None,
+    g_out_bias: Tensor | None = None,
+    eps: float = 1e-5,
+    precision: Enum | str | None = None,
+) -> Tensor:
+    """cuEquivariance's function of this name, except that a missing projection weight is an error."""
+    check_input(x)
+    width = x.shape[-1]
+    if p_in_weight is None or p_in_weight.dim() != 2 or p_in_weight.shape[0] % 2:
+        came = None if p_in_weight is None else f"of shape {tuple(p_in_weight.shape)}"
+        raise ValueError(f"p_in_weight is {came}, expected a tensor of shape (2H, {width})")
+    hidden = p_in_weight.shape[0] // 2
+    left, right = _required("p_in_weight", p_in_weight, 2 * hidden, width).chunk(2)
+    left_gate, right_gate = _required("g_in_weight", g_in_weight, 2 * hidden, width).chunk(2)
+    left_bias, right_bias = _halves("p_in_bias", p_in_bias, hidden)
+    left_gate_bias, right_gate_bias = _halves("g_in_bias", g_in_bias, hidden)
+    weights = TriangleWeights(
+        norm_in_weight=x.new_ones(width) if norm_in_weight is None else norm_in_weight,
+        norm_in_bias=norm_in_bias,
+        left_weight=left,
+        left_bias=left_bias,
+        right_weight=right,
+        right_bias=right_bias,
+        left_gate_weight=left_gate,
+        left_gate_bias=left_gate_bias,
+        right_gate_weight=right_gate,
+        right_gate_bias=right_gate_bias,
+        norm_out_weight=x.new_ones(hidden) if norm_out_weight is None else norm_out_weight,
+        norm_out_bias=norm_out_bias,
+        out_weight=_required("p_out_weight", p_out_weight, width, hidden),
+        out_bias=None if p_out_bias is None else _required("p_out_bias", p_out_bias, width),
+        out_gate_weight=_required("g_out_weight", g_out_weight, width, width),
+        out_gate_bias=None if g_out_bias is None else _required("g_out_bias", g_out_bias, width),
+    )
+    if isinstance(precision, Enum):
+        precision = _PRECISIONS.get(precision.name.upper(), precision.name)
+    return triangle_multiply(x, weights, mask, direction=direction, eps=eps, precision=precision)
+
+
+def custom_kernel(data: tuple[Tensor, Tensor, Mapping[str, Tensor], Mapping[str, int]]) -> Tensor:
+    """The entry point of GPU MODE's TriMul task. Its tolerance allows fp16 products, but not bf16."""
+    x, mask, named, _ = data
+    weights = TriangleWeights(
+        norm_in_weight=named["norm.weight"],
+        norm_in_bias=named["norm.bias"],
+        left_weight=named["left_proj.weight"],
+        right_weight=named["right_proj.weight"],
+        left_gate_weight=named["left_gate.weight"],
+        right_gate_weight=named["right_gate.weight"],
+        norm_out_weight=named["to_out_norm.weight"],
+        norm_out_bias=named["to_out_norm.bias"],
+        out_weight=named["to_out.weight"],
+        out_gate_weight=named["out_gate.weight"],
+    )
+    return triangle_multiply(x, weights, mask, gate="before", precision="float16")
+
+
+def _required(name: str, tensor: Tensor | None, *shape: int) -> Tensor:
+    if tensor is None or tensor.shape != shape:
+        came = None if tensor is None else f"of shape {tuple(tensor.shape)}"
+        raise ValueError(f"{name} is {came}, expected a tensor of shape {shape}")
+    return tensor
+
+
+def _halves(name: str, bias: Tensor | None, hidden: int) -> tuple[Tensor | None, ...]:
+    return (None, None) if bias is None else _required(name, bias, 2 * hidden).chunk(2)

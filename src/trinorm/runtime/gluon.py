@@ -1,0 +1,77 @@
+"""Gluon's names, the same on every release from 3.6 on, and launches that take tensor descriptors."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
+    mbarrier,
+    tma,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from trinorm.runtime.device import DeviceFacts
+from trinorm.runtime.launch import Launch
+
+__all__ = [
+    "Blocks",
+    "DescriptorLaunch",
+    "barrier",
+    "fence_async_shared",
+    "gl",
+    "gluon",
+    "mbarrier",
+    "tma_load",
+    "tma_store",
+    "tma_store_wait",
+    "warpgroup_mma",
+    "warpgroup_mma_wait",
+]
+
+barrier = getattr(gl, "barrier", None) or gl.thread_barrier
+tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
+tma_store_wait = tma.store_wait
+
+_DTYPES = {torch.bfloat16: gl.bfloat16, torch.float16: gl.float16, torch.float32: gl.float32}
+
+
+class Blocks:
+    """How the tensor memory accelerator cuts tensors of one shape, strides and dtype into blocks."""
+
+    def __init__(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, block: Sequence[int]) -> None:
+        # Torch leaves the stride of a dimension of size one arbitrary, but the hardware checks its alignment.
+        strides = [stride if size > 1 else 16 for size, stride in zip(shape[:-1], strides, strict=False)] + [1]
+        layout = gl.NVMMASharedLayout.get_default_for(list(block), _DTYPES[dtype])
+        base = torch.empty(0, dtype=dtype, device="meta")
+        self._fields = vars(TensorDescriptor(base, list(shape), strides, list(block), layout))
+
+    def of(self, tensor: Tensor) -> Any:
+        # The constructor's checks, which ran once above, would take longer than the launch.
+        descriptor = object.__new__(TensorDescriptor)
+        descriptor.__dict__ = {**self._fields, "base": tensor}
+        return descriptor
+
+
+class DescriptorLaunch(Launch):
+    """A launch whose kernel takes a descriptor for each pointer that has `Blocks`. Those must be 16-byte aligned."""
+
+    def __init__(
+        self, kernel: Any, grid: Sequence[int], facts: DeviceFacts, blocks: Sequence[Blocks | None], **settings: Any
+    ) -> None:
+        super().__init__(kernel, grid, facts, **settings)
+        self._blocks = blocks
+
+    def __call__(self, *pointers: Any) -> None:
+        super().__call__(
+            *[
+                pointer if blocks is None else blocks.of(pointer)
+                for blocks, pointer in zip(self._blocks, pointers, strict=True)
+            ]
+        )

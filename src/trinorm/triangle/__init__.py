@@ -1,0 +1,1 @@
+"""AlphaFold's triangle multiplicative update."""

@@ -1,0 +1,1 @@
+"""The triangle update's kernels. Importing any of them needs Triton."""

@@ -1,0 +1,1 @@
+"""Gluon kernels for the H100 and H200."""

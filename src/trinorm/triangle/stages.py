@@ -1,0 +1,108 @@
+"""The stages of the forward pass, over any block of rows and columns.
+
+`x`, `y` and the mask are `[B, I, J, ...]` with any strides, but dense channels. Between the stages, values are *planes*:
+dense, channel-first `[channels, B, I, J]`, with I and J padded to a multiple of 16.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from trinorm.runtime.device import DeviceFacts
+from trinorm.runtime.launch import Launch
+from trinorm.runtime.plans import PlanCache
+from trinorm.runtime.sizes import round_up
+from trinorm.triangle import tunables
+from trinorm.triangle.backends import launch_module
+from trinorm.triangle.packing import Packed, new_packed, packed_shapes
+from trinorm.triangle.spec import LENGTH_MULTIPLE, Spec
+from trinorm.triangle.weights import FlatWeights
+
+_launches: PlanCache[Launch] = PlanCache()
+
+
+def batched(x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """`x` and its mask with one leading dimension. They are copied only where no view can do it."""
+    shape = x.shape
+    if len(shape) != 4:
+        x = x.reshape(math.prod(shape[:-3]), *shape[-3:])
+    if x.stride(-1) != 1:
+        x = x.clone(memory_format=torch.contiguous_format)
+    if mask is not None and (len(shape) != 4 or mask.shape != shape[:-1]):
+        mask = mask.expand(shape[:-1]).reshape(x.shape[:-1])
+    return x, mask
+
+
+def _layout(tensor: Tensor | None) -> object:
+    return None if tensor is None else (tensor.dtype, tensor.stride())
+
+
+class Stages:
+    """One back end's kernels for one `Spec` on one device."""
+
+    def __init__(self, backend: str, spec: Spec, facts: DeviceFacts) -> None:
+        self.backend, self.spec, self.facts = backend, spec, facts
+        self._portable = launch_module("triton")
+        self._launches = launch_module(backend)
+        self._packed_shapes = packed_shapes(spec)
+
+    def new_planes(self, channels: int, batch: int, rows: int, columns: int) -> Tensor:
+        shape = (channels, batch, round_up(rows, LENGTH_MULTIPLE), round_up(columns, LENGTH_MULTIPLE))
+        return torch.empty(shape, dtype=self.spec.dtype, device=self.facts.device)
+
+    def new_gates(self, batch: int, rows: int, columns: int) -> Tensor | None:
+        """Planes for the output gate, where `project` stores it for `finish`."""
+        return self.new_planes(self.spec.gate_width, batch, rows, columns) if self.spec.stores_gate else None
+
+    def pack(self, weights: FlatWeights) -> Packed:
+        weights = [None if weight is None else weight.contiguous() for weight in weights]
+        key = (self, *[None if weight is None else weight.dtype for weight in weights])
+        launch = _launches.get(key) or _launches.keep(key, self._portable.pack(self.spec, self.facts))
+        packed = new_packed(self._packed_shapes, self.spec.dtype, self.facts.device)
+        launch(*weights, *packed)
+        return packed
+
+    def project(
+        self, x: Tensor, mask: Tensor | None, packed: Packed, planes: Tensor, gates: Tensor | None, side: str = "both"
+    ) -> None:
+        """Write `a` ("left"), `b` ("right") or `a` then `b` ("both") to `planes`, with zeros in the padding."""
+        key = (self, side, x.shape, _layout(x), _layout(mask), planes.shape, gates is None)
+        launch = _launches.get(key)
+        if launch is None:
+            config = tunables.PROJECT[self.backend].config(tunables.stage_key(self.spec, x, planes), self.facts)
+            launch = self._launches.project(self.spec, self.facts, config, x, mask, planes, gates, side)
+            _launches.keep(key, launch)
+        launch(x, mask, packed.inputs, packed.vectors, planes, gates)
+
+    def contract(self, a: Tensor, b: Tensor, t: Tensor, incoming: bool, scale: float) -> None:
+        """`t = scale * Σk a·b`, for planes of any group of channels."""
+        a, b, t = a.flatten(0, 1), b.flatten(0, 1), t.flatten(0, 1)
+        if incoming:
+            self.multiply(a.mT, b, t, scale)
+        else:
+            self.multiply(a, b.mT, t, scale)
+
+    def multiply(self, left: Tensor, right: Tensor, out: Tensor, scale: float = 1.0) -> None:
+        """`out = scale * left @ right` for batches of matrices, in this spec's arithmetic."""
+        if left.dtype != torch.float32:
+            out.baddbmm_(left, right, beta=0, alpha=scale)
+            return
+        # For fp32, cuBLAS would follow the process's TF32 setting and not the call's precision.
+        key = (self, scale, left.shape, out.shape, left.stride(), right.stride(), out.stride())
+        launch = _launches.get(key)
+        if launch is None:
+            config = tunables.MULTIPLY.config(tunables.multiply_key(self.spec, left, right), self.facts)
+            launch = self._portable.multiply(self.spec, self.facts, config, left, right, out, scale)
+            _launches.keep(key, launch)
+        launch(left, right, out)
+
+    def finish(self, x: Tensor, t: Tensor, gates: Tensor | None, packed: Packed, y: Tensor, scale: float) -> None:
+        """Normalize `t`, which `contract` scaled by `scale`, then gate and project it into `y`. `y` may be `x`."""
+        key = (self, scale, x.shape, _layout(x), _layout(y), t.shape)
+        launch = _launches.get(key)
+        if launch is None:
+            config = tunables.FINISH[self.backend].config(tunables.stage_key(self.spec, x, y), self.facts)
+            launch = self._launches.finish(self.spec, self.facts, config, x, t, y, scale)
+            _launches.keep(key, launch)
+        launch(x, t, gates, *packed, y)

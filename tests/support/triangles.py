@@ -1,0 +1,46 @@
+"""Inputs for the triangle update, and its definition as a model would write it."""
+
+import torch
+import torch.nn.functional as F
+from torch.utils._pytree import tree_map
+
+import trinorm
+from trinorm.triangle.weights import NAMES, expected_shapes
+
+
+def random_weights(width, hidden, *, gate="after", bias=True, dtype=torch.float32, device="cpu"):
+    named = {}
+    for name, shape in zip(NAMES, expected_shapes(width, hidden, gate == "before"), strict=True):
+        values = torch.randn(shape)
+        if len(shape) == 2:
+            named[name] = values / shape[1] ** 0.5
+        elif name.endswith("_weight"):
+            named[name] = 1 + 0.3 * values
+        elif bias or name.startswith("norm"):
+            named[name] = 0.3 * values
+    return trinorm.TriangleWeights(**{name: value.to(device, dtype) for name, value in named.items()})
+
+
+def cast(weights, dtype):
+    return tree_map(lambda weight: weight.to(dtype), weights)
+
+
+def definition(x, weights, mask=None, *, direction="outgoing", gate="after", eps=1e-5, add_input=False):
+    """Eager PyTorch in the dtype of its arguments. It shares no code with the package."""
+
+    def parameters(layer):
+        return getattr(weights, f"{layer}_weight"), getattr(weights, f"{layer}_bias")
+
+    z = F.layer_norm(x, x.shape[-1:], *parameters("norm_in"), eps)
+    a, b = (F.linear(z, *parameters(f"{s}_gate")).sigmoid() * F.linear(z, *parameters(s)) for s in ("left", "right"))
+    if mask is not None:
+        a, b = (side * mask[..., None].to(side.dtype) for side in (a, b))
+    t = torch.einsum("...ikh,...jkh->...ijh" if direction == "outgoing" else "...kih,...kjh->...ijh", a, b)
+    u = F.layer_norm(t, t.shape[-1:], *parameters("norm_out"), eps)
+    g = F.linear(z, *parameters("out_gate")).sigmoid()
+    y = g * F.linear(u, *parameters("out")) if gate == "after" else F.linear(g * u, *parameters("out"))
+    return x + y if add_input else y
+
+
+def exact(x, weights, mask=None, **options):
+    return definition(x.double(), cast(weights, torch.float64), mask, **options)
