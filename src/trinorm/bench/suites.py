@@ -10,6 +10,8 @@ SUITES = (
     "gpumode",
     "training",
     "memory",
+    "norm",
+    "widths",
 )
 
 

@@ -1,26 +1,26 @@
-"""The public norm functions."""
+"""The public norm functions, and the choice between launching directly and showing the call to torch."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch._C import _is_any_autocast_enabled
+from torch.autograd import forward_ad
 
-from trinorm.norm import reference
+from trinorm.norm import ops, reference
+from trinorm.norm.checks import formula_of, torch_result_dtype
 from trinorm.norm.formula import Formula
+from trinorm.norm.routes import describe
+from trinorm.runtime.backend import Runner, is_interpreting, requested_backend
+from trinorm.runtime.plans import PlanCache
+from trinorm.runtime.tracing import PLAIN_TYPES, is_traced, needs_reference
 
+# The arguments of `formula_of` that are no tensors. A plain tuple, because every call makes and hashes one.
+Options = tuple[str, Any, float | None, float, torch.dtype | None, torch.dtype | None, bool]
 
-def _norm(input, residual, shape, weight, bias, center, eps, offset, out_dtype, sum_dtype=None, inplace=False):  # type: ignore
-    shape = (shape,) if isinstance(shape, int) else tuple(shape)
-    if tuple(input.shape[-len(shape) :]) != shape:
-        raise ValueError(f"input has shape {tuple(input.shape)}, expected it to end in normalized_shape {shape}")
-    if eps is None:
-        eps = torch.finfo(torch.promote_types(input.dtype, torch.float32)).eps
-    if out_dtype is None and sum_dtype is None and center and input.is_cuda and torch.is_autocast_enabled("cuda"):
-        out_dtype = torch.promote_types(input.dtype, torch.float32)
-    axis = input.dim() - len(shape)
-    formula = Formula(len(shape), axis, axis, center, eps, offset, out_dtype or input.dtype, sum_dtype)
-    y, s = reference.norm(input, residual, weight, bias, formula)
-    return (input.copy_(y), residual.copy_(s)) if inplace else (y, s)
+_runners: PlanCache[Runner] = PlanCache()
 
 
 def layer_norm(
@@ -33,7 +33,12 @@ def layer_norm(
     weight_offset: float = 0.0,
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
-    return _norm(input, None, normalized_shape, weight, bias, True, eps, weight_offset, out_dtype)[0]
+    """`torch.nn.functional.layer_norm`, scaled by `weight + weight_offset`.
+
+    The weight and bias may have any floating dtype. The result has `out_dtype`, else the dtype that torch's would have.
+    """
+    shape = tuple(normalized_shape) if isinstance(normalized_shape, list) else normalized_shape
+    return _run(input, None, weight, bias, ("layer_norm", shape, eps, weight_offset, out_dtype, None, False))[0]
 
 
 def rms_norm(
@@ -45,7 +50,9 @@ def rms_norm(
     weight_offset: float = 0.0,
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
-    return _norm(input, None, normalized_shape, weight, None, False, eps, weight_offset, out_dtype)[0]
+    """`torch.nn.functional.rms_norm`, scaled by `weight + weight_offset`. Dtypes are as in `layer_norm`."""
+    shape = tuple(normalized_shape) if isinstance(normalized_shape, list) else normalized_shape
+    return _run(input, None, weight, None, ("rms_norm", shape, eps, weight_offset, out_dtype, None, False))[0]
 
 
 def add_layer_norm(
@@ -61,10 +68,16 @@ def add_layer_norm(
     residual_dtype: torch.dtype | None = None,
     inplace: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    sum_dtype = residual_dtype or (input.dtype if residual is None else torch.result_type(input, residual))
-    return _norm(
-        input, residual, normalized_shape, weight, bias, True, eps, weight_offset, out_dtype, sum_dtype, inplace
-    )
+    """`(layer_norm(s), s)` for `s = input + residual`, in one pass. Without a residual, `s` is `input`.
+
+    `s` is rounded to `residual_dtype`, else the promoted dtype, before it is normalized. The output has `out_dtype`,
+    else `input`'s, even under autocast. `inplace=True` writes the output over `input` and `s` over `residual`; it is
+    refused where a gradient is needed.
+    """
+    shape = tuple(normalized_shape) if isinstance(normalized_shape, list) else normalized_shape
+    options = ("add_layer_norm", shape, eps, weight_offset, out_dtype, residual_dtype, inplace)
+    results = _run(input, residual, weight, bias, options)
+    return results[0], input if results[1] is None else results[1]
 
 
 def add_rms_norm(
@@ -79,10 +92,11 @@ def add_rms_norm(
     residual_dtype: torch.dtype | None = None,
     inplace: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    sum_dtype = residual_dtype or (input.dtype if residual is None else torch.result_type(input, residual))
-    return _norm(
-        input, residual, normalized_shape, weight, None, False, eps, weight_offset, out_dtype, sum_dtype, inplace
-    )
+    """`(rms_norm(s), s)` for `s = input + residual`, in one pass. The options are `add_layer_norm`'s."""
+    shape = tuple(normalized_shape) if isinstance(normalized_shape, list) else normalized_shape
+    options = ("add_rms_norm", shape, eps, weight_offset, out_dtype, residual_dtype, inplace)
+    results = _run(input, residual, weight, None, options)
+    return results[0], input if results[1] is None else results[1]
 
 
 def layer_norm_transpose(
@@ -94,6 +108,88 @@ def layer_norm_transpose(
     layout: str,
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
-    source, target = layout.split("->")
-    formula = Formula(1, source.index("d"), target.index("d"), True, eps, 0.0, out_dtype or input.dtype, None)
-    return reference.norm(input, None, weight, bias, formula)[0]
+    """LayerNorm over the dimension `d` of a layout such as "bnd->bdn", written contiguously in the new order.
+
+    Dtypes are as in `layer_norm`.
+    """
+    return _run(input, None, weight, bias, ("layer_norm_transpose", layout, eps, 0.0, out_dtype, None, False))[0]
+
+
+def _run(input: Tensor, residual: Any, weight: Any, bias: Any, options: Options) -> Sequence[Tensor]:
+    """The output, and then the sum or None. Small calls are bound by this function, so it checks a call only once."""
+    if not (
+        type(input) in PLAIN_TYPES
+        and type(residual) in PLAIN_TYPES
+        and type(weight) in PLAIN_TYPES
+        and type(bias) in PLAIN_TYPES
+        and input is not None
+    ):
+        formula = formula_of(input, residual, weight, bias, *options)
+        return _run_on_subclasses(input, residual, weight, bias, formula, inplace=options[-1])
+    if input.is_nested:
+        return _run_nested(input, weight, bias, options)
+    if is_traced() or forward_ad._current_level >= 0:
+        formula = formula_of(input, residual, weight, bias, *options)
+        run = ops.traced if _may_launch(input) and not needs_reference() else _run_reference
+        return run(input, residual, weight, bias, formula, inplace=options[-1])  # type: ignore[return-value]
+
+    training = torch.is_grad_enabled() and (
+        input.requires_grad
+        or (weight is not None and weight.requires_grad)
+        or (bias is not None and bias.requires_grad)
+        or (residual is not None and residual.requires_grad)
+    )
+    try:
+        key = (
+            options,
+            describe(input),
+            describe(residual),
+            describe(weight),
+            describe(bias),
+            training,
+            _is_any_autocast_enabled() and torch_result_dtype(input, "layer_norm" in options[0]),
+            requested_backend(),
+        )
+        runner = _runners.get(key)
+    except (TypeError, RuntimeError):
+        # An option that cannot be hashed, or a tensor without strides: the checks can name it.
+        formula_of(input, residual, weight, bias, *options)
+        raise
+    if runner is None:
+        formula = formula_of(input, residual, weight, bias, *options)
+        runner = ops.eager_runner((input, residual, weight, bias), formula, inplace=options[-1], training=training)
+        # A number that comes as a tensor can change without changing its hash.
+        if not any(isinstance(option, Tensor) for option in options):
+            _runners.keep(key, runner)
+    return runner(input, residual, weight, bias)  # type: ignore[no-any-return]
+
+
+def _run_on_subclasses(input: Tensor, residual: Any, weight: Any, bias: Any, formula: Formula, inplace: bool) -> Any:
+    """The one place where tensor subclasses are routed. Plain torch operations let each keep its own meaning."""
+    return _run_reference(input, residual, weight, bias, formula, inplace)
+
+
+def _run_reference(input: Tensor, residual: Any, weight: Any, bias: Any, formula: Formula, inplace: bool) -> Any:
+    output, total = reference.norm(input, residual, weight, bias, formula)
+    if inplace:
+        return input.copy_(output), total if residual is None else residual.copy_(total)
+    return output, total
+
+
+def _run_nested(input: Tensor, weight: Any, bias: Any, options: Options) -> Any:
+    """`nn.TransformerEncoder` makes strided nested tensors, which have no shape. Only torch's LayerNorm takes them."""
+    function, shape, eps, weight_offset, out_dtype, _, _ = options
+    if function != "layer_norm" or eps is None:
+        raise TypeError(f"input is a strided nested tensor, expected a dense or jagged one for {function}")
+    if weight is not None and weight_offset:
+        weight = weight + weight_offset
+    output = F.layer_norm(input, (shape,) if isinstance(shape, int) else shape, weight, bias, eps)
+    return output if out_dtype is None else output.to(out_dtype), None
+
+
+def _may_launch(input: Tensor) -> bool:
+    """Where no kernel can serve, a compiler does better with the plain operations than with an opaque one."""
+    backend = requested_backend()
+    if backend == "auto":
+        return input.dtype.itemsize <= 4 and (input.is_cuda or is_interpreting())
+    return backend != "torch"

@@ -1,5 +1,6 @@
 """The description of one norm, with every default settled."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -32,3 +33,31 @@ class Formula(NamedTuple):
     weight_offset: float
     out_dtype: torch.dtype
     sum_dtype: torch.dtype | None  # None where the call writes no sum
+
+    def output_shape(self, input_shape: Sequence[int]) -> list[int]:
+        shape = list(input_shape)
+        shape.insert(self.output_axis, shape.pop(self.input_axis))
+        return shape
+
+    def normalized_shape(self, input_shape: Sequence[int]) -> Sequence[int]:
+        return input_shape[self.input_axis : self.input_axis + self.dims]
+
+    def gradient_shapes(self, input_shape: Sequence[int]) -> tuple[Sequence[int], ...]:
+        """In the order of `Wanted`."""
+        return input_shape, input_shape, self.normalized_shape(input_shape), self.normalized_shape(input_shape)
+
+    def statistics_shape(self, input_shape: Sequence[int]) -> tuple[int, int]:
+        """Each row's reciprocal deviation and then, for LayerNorm, each row's mean."""
+        row_count = 1
+        for size in (*input_shape[: self.input_axis], *input_shape[self.input_axis + self.dims :]):
+            row_count *= size
+        return 2 if self.center else 1, row_count
+
+
+class Wanted(NamedTuple):
+    """The dtype of each gradient that a backward pass has to give; None for one that nobody needs."""
+
+    input: torch.dtype | None
+    residual: torch.dtype | None  # the input's gradient again, so wanted only in another dtype
+    weight: torch.dtype | None
+    bias: torch.dtype | None

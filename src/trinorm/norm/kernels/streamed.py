@@ -1,0 +1,209 @@
+"""Kernels for rows of any width, which pass through registers a tile at a time, twice.
+
+Where there are too few rows to fill the GPU, each row is cut into segments of `span` tiles, one a program.
+"""
+
+import triton
+import triton.language as tl
+
+from trinorm.norm.kernels.tiles import (
+    aligned,
+    index_range,
+    load_scale,
+    load_statistics,
+    load_sum,
+    load_tile,
+    per_element,
+    row_sum,
+    row_sums,
+    scale_and_shift,
+    store_column_sums,
+    store_input_gradient,
+    store_statistics,
+    store_tile,
+)
+
+
+@triton.jit
+def segment_tiles(width, span, BLOCK: tl.constexpr):
+    """This program's first tile, and the one after its last."""
+    first = tl.program_id(1) * span
+    return first, tl.minimum(first + span, tl.cdiv(width, BLOCK)).to(tl.int32)
+
+
+@triton.jit
+def store_segment(PAIRS, rows, in_rows, first, second):
+    """PAIRS is `[rows, segments, 2]`."""
+    pair = PAIRS + (rows * tl.num_programs(1) + tl.program_id(1)) * 2
+    tl.store(pair, first, in_rows)
+    tl.store(pair + 1, second, in_rows)
+
+
+@triton.jit
+def load_segments(PAIRS, rows, in_rows, segment_count, SEGMENTS: tl.constexpr):
+    segments = tl.arange(0, SEGMENTS)[None, :]
+    pairs = PAIRS + (rows * segment_count + segments) * 2
+    inside = in_rows & (segments < segment_count)
+    return tl.load(pairs, inside, 0.0), tl.load(pairs + 1, inside, 0.0)
+
+
+@triton.jit
+def merge_moments(counts, means, squares, CENTER: tl.constexpr):
+    """The mean and the sum of squared deviations of a row, from those of its parts (Chan's formula)."""
+    if CENTER:
+        count = row_sum(counts)
+        mean = per_element(row_sum(counts * means), count)
+        deviations = tl.where(counts > 0, means - mean, 0.0)
+        drift, square = row_sums(counts * deviations, squares + counts * deviations * deviations)
+        mean += drift / count
+        square = tl.maximum(square - drift * drift / count, 0.0, propagate_nan=tl.PropagateNan.ALL)
+    else:
+        square = row_sum(squares)
+        mean = tl.zeros_like(square)
+    return mean, square
+
+
+@triton.jit
+def scan_segment(
+    X, R, S, x_layout, r_layout, s_layout, rows, in_rows, width, span,
+    CENTER: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
+    ALIGN: tl.constexpr, LARGE: tl.constexpr,
+):  # fmt: skip
+    """Writes the segment's sum, and returns its moments. Each lane runs Welford's recurrence on its own."""
+    first, end = segment_tiles(width, span, BLOCK)
+    means = tl.zeros((ROWS, BLOCK), tl.float32)
+    squares = tl.zeros((ROWS, BLOCK), tl.float32)
+    for tile in tl.range(first, end, num_stages=STAGES):
+        cols = index_range(tile, BLOCK, LARGE)
+        inside = in_rows & (cols < width)
+        x = load_sum(X, R, S, x_layout, r_layout, rows, cols, inside, ALIGN, "evict_last")
+        if S is not None:
+            # In place, S is R: no thread may write it while another has yet to read it.
+            tl.debug_barrier()
+            store_tile(S, s_layout, rows, cols, inside, x, ALIGN)
+        if CENTER:
+            step = tl.where(cols < width, x - means, 0.0)
+            means += step * per_element(1.0, tile - first + 1)
+            squares += step * (x - means)
+        else:
+            squares += x * x
+    in_last = index_range(end - 1, BLOCK, LARGE)[None, :] < width
+    counts = tl.where(in_last, end - first, end - first - 1).to(tl.float32)
+    return merge_moments(counts, means, squares, CENTER)
+
+
+@triton.jit(do_not_specialize=["span"])
+def norm_segment_moments(
+    X, R, S, MOMENTS,
+    x_layout, r_layout, s_layout, row_count, width, span,
+    CENTER: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
+    ALIGN: tl.constexpr, LARGE: tl.constexpr,
+):  # fmt: skip
+    rows = index_range(tl.program_id(0), ROWS, LARGE)[:, None]
+    in_rows = rows < row_count
+    mean, square = scan_segment(
+        X, R, S, x_layout, r_layout, s_layout, rows, in_rows, aligned(width, ALIGN), span,
+        CENTER, ROWS, BLOCK, STAGES, ALIGN, LARGE,
+    )  # fmt: skip
+    store_segment(MOMENTS, rows, in_rows, mean, square)
+
+
+@triton.jit(do_not_specialize=["span"])
+def norm_streamed_forward(
+    X, R, W, B, Y, S, STATS, MOMENTS,
+    x_layout, r_layout, y_layout, s_layout, row_count, width, span, eps, weight_offset,
+    CENTER: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr, SEGMENTS: tl.constexpr,
+    SPREAD: tl.constexpr, ALIGN: tl.constexpr, LARGE: tl.constexpr,
+):  # fmt: skip
+    """Without MOMENTS, a program has whole rows and scans them itself, so that its second pass finds them in L2."""
+    width = aligned(width, ALIGN)
+    rows = index_range(tl.program_id(0), ROWS, LARGE)[:, None]
+    in_rows = rows < row_count
+    if MOMENTS is None:
+        mean, square = scan_segment(
+            X, R, S, x_layout, r_layout, s_layout, rows, in_rows, width, span,
+            CENTER, ROWS, BLOCK, STAGES, ALIGN, LARGE,
+        )  # fmt: skip
+        # The second pass may read a part of the sum that another thread wrote.
+        tl.debug_barrier()
+    else:
+        means, squares = load_segments(MOMENTS, rows, in_rows, tl.num_programs(1), SEGMENTS)
+        length = tl.cast(span, tl.int64) * BLOCK
+        counts = tl.minimum(tl.maximum(width - tl.arange(0, SEGMENTS)[None, :] * length, 0), length)
+        mean, square = merge_moments(counts.to(tl.float32), means, squares, CENTER)
+    rstd = tl.rsqrt(square / width + eps)
+    if STATS is not None:
+        store_statistics(STATS, rows, row_count, in_rows & (tl.program_id(1) == 0), mean, rstd, CENTER)
+
+    first, end = segment_tiles(width, span, BLOCK)
+    for step in tl.range(0, end - first, num_stages=STAGES):
+        # Backwards, because the tiles that were read last are the likeliest to be cached.
+        cols = index_range(end - 1 - step, BLOCK, LARGE)
+        inside = in_rows & (cols < width)
+        if S is None:
+            x = load_tile(X, x_layout, rows, cols, inside, ALIGN, "evict_first")
+        else:
+            x = load_tile(S, s_layout, rows, cols, inside, ALIGN, "evict_first")
+        y = scale_and_shift((x - mean) * rstd, W, B, cols, cols < width, weight_offset, SPREAD)
+        store_tile(Y, y_layout, rows, cols, inside, y, ALIGN, "evict_first")
+
+
+@triton.jit(do_not_specialize=["span"])
+def norm_segment_sums(
+    X, W, STATS, DY, SUMS,
+    x_layout, dy_layout, row_count, width, span, weight_offset,
+    CENTER: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
+    SPREAD: tl.constexpr, ALIGN: tl.constexpr, LARGE: tl.constexpr,
+):  # fmt: skip
+    """The two sums along a row that its input gradient needs."""
+    width = aligned(width, ALIGN)
+    # From the last row to the first, which leaves in L2 the rows that the next kernel starts with.
+    rows = index_range(tl.num_programs(0) - 1 - tl.program_id(0), ROWS, LARGE)[:, None]
+    in_rows = rows < row_count
+    mean, rstd = load_statistics(STATS, rows, row_count, CENTER)
+    along = tl.zeros((ROWS, BLOCK), tl.float32)
+    total = tl.zeros((ROWS, BLOCK), tl.float32)
+    first, end = segment_tiles(width, span, BLOCK)
+    for tile in tl.range(first, end, num_stages=STAGES):
+        cols = index_range(tile, BLOCK, LARGE)
+        inside = in_rows & (cols < width)
+        x_hat = (load_tile(X, x_layout, rows, cols, inside, ALIGN) - mean) * rstd
+        gradient = load_tile(DY, dy_layout, rows, cols, inside, ALIGN) * load_scale(
+            W, cols, cols < width, weight_offset, SPREAD
+        )
+        along += gradient * x_hat
+        if CENTER:
+            total += gradient
+    along_sum, gradient_sum = row_sums(along, total)
+    store_segment(SUMS, rows, in_rows, along_sum, gradient_sum)
+
+
+@triton.jit(do_not_specialize=["segment_count"])
+def norm_streamed_backward(
+    X, W, STATS, DY, DS, DX, DR, DW_PARTS, DB_PARTS, SUMS,
+    x_layout, dy_layout, ds_layout, dx_layout, row_count, width, segment_count, weight_offset,
+    CENTER: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr, SEGMENTS: tl.constexpr,
+    ALIGN: tl.constexpr, LARGE: tl.constexpr,
+):  # fmt: skip
+    """Each program walks down one tile's columns, and keeps its share of their dw and db in registers."""
+    width = aligned(width, ALIGN)
+    cols = index_range(tl.program_id(0), BLOCK, LARGE)
+    scale = load_scale(W, cols, cols < width, weight_offset)
+    dw = tl.zeros((ROWS, BLOCK), tl.float32)
+    db = tl.zeros((ROWS, BLOCK), tl.float32)
+    for block in tl.range(tl.program_id(1), tl.cdiv(row_count, ROWS), tl.num_programs(1), num_stages=STAGES):
+        rows = index_range(block, ROWS, LARGE)[:, None]
+        inside = (rows < row_count) & (cols < width)
+        mean, rstd = load_statistics(STATS, rows, row_count, CENTER)
+        x_hat = (load_tile(X, x_layout, rows, cols, inside, ALIGN) - mean) * rstd
+        dy = load_tile(DY, dy_layout, rows, cols, inside, ALIGN)
+        dw += dy * x_hat
+        db += dy
+        if DX is not None:
+            along, total = load_segments(SUMS, rows, rows < row_count, segment_count, SEGMENTS)
+            if SEGMENTS > 1:
+                along, total = row_sums(along, total)
+            dx = (dy * scale - x_hat * (along / width) - total / width) * rstd
+            store_input_gradient(DS, DX, DR, ds_layout, dx_layout, rows, cols, inside, dx, ALIGN)
+    store_column_sums(DW_PARTS, tl.program_id(1), cols, width, dw)
+    store_column_sums(DB_PARTS, tl.program_id(1), cols, width, db)

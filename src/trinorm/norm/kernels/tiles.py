@@ -1,0 +1,143 @@
+"""Addressing and arithmetic that every norm kernel shares.
+
+A tile is `[rows, cols]`; `rows` is a column of indices and `cols` is flat. A layout is `(col_stride, stride[, size, stride[, size, stride]])`: rows are counted through
+up to three dimensions, innermost first. Triton specializes on the strides that are 1, and vectorizes along them, so
+the same kernels serve row-major and channel-first tensors.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def index_range(block, SIZE: tl.constexpr, LARGE: tl.constexpr):
+    """The indices in one block of SIZE. They are 64-bit where an offset made from them can pass 2³¹."""
+    if LARGE:
+        block = tl.cast(block, tl.int64)
+    return block * SIZE + tl.arange(0, SIZE)
+
+
+@triton.jit
+def aligned(multiple, ALIGN: tl.constexpr):
+    """The same value. Triton only notices multiples of 16 by itself, and would load a width of 72 one by one."""
+    return multiple // ALIGN * ALIGN
+
+
+@triton.jit
+def offsets(layout, rows, cols, ALIGN: tl.constexpr):
+    if len(layout) == 2:
+        start = rows * aligned(layout[1], ALIGN)
+    else:
+        outer = rows // layout[2]
+        start = rows % layout[2] * aligned(layout[1], ALIGN)
+        if len(layout) == 4:
+            start += outer * aligned(layout[3], ALIGN)
+        else:
+            start += outer % layout[4] * aligned(layout[3], ALIGN) + outer // layout[4] * aligned(layout[5], ALIGN)
+    return start + cols[None, :] * layout[0]
+
+
+@triton.jit
+def load_tile(P, layout, rows, cols, inside, ALIGN: tl.constexpr, EVICT: tl.constexpr = None):
+    return tl.load(P + offsets(layout, rows, cols, ALIGN), inside, 0.0, eviction_policy=EVICT).to(tl.float32)
+
+
+@triton.jit
+def store_tile(P, layout, rows, cols, inside, value, ALIGN: tl.constexpr, EVICT: tl.constexpr = None):
+    tl.store(P + offsets(layout, rows, cols, ALIGN), value.to(P.dtype.element_ty), inside, eviction_policy=EVICT)
+
+
+@triton.jit
+def load_sum(X, R, S, x_layout, r_layout, rows, cols, inside, ALIGN: tl.constexpr, EVICT: tl.constexpr = None):
+    """What is normalized: the input plus any residual, rounded as the sum will be stored."""
+    x = load_tile(X, x_layout, rows, cols, inside, ALIGN, EVICT)
+    if R is not None:
+        x += load_tile(R, r_layout, rows, cols, inside, ALIGN, EVICT)
+    if S is not None:
+        x = x.to(S.dtype.element_ty).to(tl.float32)
+    return x
+
+
+@triton.jit
+def load_vector(V, cols, in_width, SPREAD: tl.constexpr, EVICT: tl.constexpr = None):
+    """A weight or bias, ready to broadcast over a tile.
+
+    Loaded as `[1, cols]`, it would make Triton move whole tiles into the vector's arrangement among the threads. So
+    it is either loaded for each of SPREAD rows, as the tile is, or flat, in which case it is the one to be moved.
+    """
+    if SPREAD > 0:
+        vector = tl.load(
+            tl.broadcast_to(V + cols[None, :], SPREAD, cols.shape[0]), in_width[None, :], 0.0, eviction_policy=EVICT
+        )
+    else:
+        vector = tl.load(V + cols, in_width, 0.0)[None, :]
+    return vector.to(tl.float32)
+
+
+@triton.jit
+def load_scale(W, cols, in_width, weight_offset, SPREAD: tl.constexpr = 0, EVICT: tl.constexpr = None):
+    if W is None:
+        scale = tl.full((1, 1), 1.0, tl.float32)
+    else:
+        scale = load_vector(W, cols, in_width, SPREAD, EVICT) + weight_offset
+    return scale
+
+
+@triton.jit
+def scale_and_shift(x_hat, W, B, cols, in_width, weight_offset, SPREAD: tl.constexpr):
+    y = x_hat * load_scale(W, cols, in_width, weight_offset, SPREAD)
+    if B is not None:
+        y += load_vector(B, cols, in_width, SPREAD)
+    return y
+
+
+@triton.jit
+def store_statistics(STATS, rows, row_count, inside, mean, rstd, CENTER: tl.constexpr):
+    """STATS holds each row's reciprocal deviation and then, for LayerNorm, each row's mean."""
+    tl.store(STATS + rows, rstd, inside)
+    if CENTER:
+        tl.store(STATS + row_count + rows, mean, inside)
+
+
+@triton.jit
+def load_statistics(STATS, rows, row_count, CENTER: tl.constexpr):
+    rstd = tl.load(STATS + rows, rows < row_count, 0.0)
+    if CENTER:
+        mean = tl.load(STATS + row_count + rows, rows < row_count, 0.0)
+    else:
+        mean = tl.zeros_like(rstd)
+    return mean, rstd
+
+
+@triton.jit
+def row_sum(tile):
+    return tl.sum(tile, 1, keep_dims=True)
+
+
+@triton.jit
+def row_sums(first, second):
+    """Two sums for the barriers of one."""
+    return tl.split(tl.sum(tl.join(first, second), 1, keep_dims=True))
+
+
+@triton.jit
+def per_element(total, count):
+    """Rounded exactly, unlike `/`, so that the mean of a constant row is that constant."""
+    return tl.div_rn(total, tl.cast(count, tl.float32))
+
+
+@triton.jit
+def store_input_gradient(DS, DX, DR, ds_layout, dx_layout, rows, cols, inside, dx, ALIGN: tl.constexpr):
+    """Adds the gradient that reached the sum. DR takes the same values in the residual's dtype."""
+    if DS is not None:
+        dx += load_tile(DS, ds_layout, rows, cols, inside, ALIGN)
+    store_tile(DX, dx_layout, rows, cols, inside, dx, ALIGN)
+    if DR is not None:
+        store_tile(DR, dx_layout, rows, cols, inside, dx, ALIGN)
+
+
+@triton.jit
+def store_column_sums(PARTS, part, cols, width, tile):
+    if PARTS is not None:
+        sums = tl.sum(tile, 0)
+        tl.store(PARTS + part.to(tl.int64) * width + cols, sums.to(PARTS.dtype.element_ty), cols < width)

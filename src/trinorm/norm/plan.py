@@ -1,0 +1,214 @@
+"""From the shapes, strides and dtypes of a call to the launches that serve it."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trinorm.norm.formula import Formula, Wanted
+from trinorm.norm.layouts import LARGEST_SMALL_OFFSET, Layout, dense_layout, layout_of
+from trinorm.norm.tilings import NormKey, Tiling, norm_key
+from trinorm.runtime.backend import Runner
+from trinorm.runtime.device import DeviceFacts
+from trinorm.runtime.launch import Launch
+from trinorm.runtime.sizes import ceil_div
+
+ChooseTiling = Callable[[NormKey, DeviceFacts], Tiling]
+# With a cut row, the merging kernel reads this many partial results at once, or one.
+_SEGMENT_BLOCKS = (1, 16, 256)
+
+
+def plan_forward(
+    input: Tensor,
+    residual: Tensor | None,
+    formula: Formula,
+    facts: DeviceFacts,
+    choose: ChooseTiling,
+    *,
+    inplace: bool = False,
+    statistics: bool = False,
+) -> Runner:
+    """`run(input, residual, weight, bias) -> (output, sum, statistics)`, for tensors laid out like these."""
+    axis, dims = formula.input_axis, formula.dims
+    dense, output_shape = dense_layout(input.shape, axis, dims), formula.output_shape(input.shape)
+    x_layout = layout_of(input, axis, dims)
+    r_layout = dense if residual is None else layout_of(residual, axis, dims)
+    assert x_layout is not None and r_layout is not None
+    y_layout = x_layout if inplace else dense_layout(output_shape, formula.output_axis, dims)
+    s_layout = r_layout if inplace else dense
+    layouts = {"x_layout": x_layout, "r_layout": r_layout, "y_layout": y_layout, "s_layout": s_layout}
+    if residual is None and formula.sum_dtype is None:
+        layouts["r_layout"] = layouts["s_layout"] = x_layout
+
+    tiling = choose(norm_key(layouts.values(), input.dtype, formula.center, residual is not None), facts)
+    settings = _settings(layouts, tiling, formula) | {"eps": formula.eps}
+    launch = (_streamed_forward if tiling.streamed else _resident_forward)(dense, tiling, facts, settings)
+
+    new_output = _allocator(input, output_shape, formula.out_dtype)
+    new_sum = _allocator(input, input.shape, formula.sum_dtype)
+    new_statistics = _allocator(input, formula.statistics_shape(input.shape), torch.float32 if statistics else None)
+
+    def run(input: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None) -> tuple[Any, ...]:
+        output = input if inplace else new_output(input)
+        total = residual if inplace and residual is not None else new_sum and new_sum(input)
+        row_statistics = new_statistics and new_statistics(input)
+        launch(input, residual, weight, bias, output, total, row_statistics)
+        return output, total, row_statistics
+
+    return run
+
+
+def plan_backward(
+    grad_output: Tensor,
+    grad_sum: Tensor | None,
+    rows: Tensor,
+    formula: Formula,
+    wanted: Wanted,
+    facts: DeviceFacts,
+    choose: ChooseTiling,
+) -> Runner:
+    """`run(grad_output, grad_sum, rows, weight, statistics) -> gradients`, in `wanted`'s order.
+
+    `rows` is what was normalized: the sum where the forward pass wrote one, else the input.
+    """
+    from trinorm.norm.kernels.partials import norm_sum_partials
+
+    axis, dims = formula.input_axis, formula.dims
+    dense = dense_layout(rows.shape, axis, dims)
+    x_layout = layout_of(rows, axis, dims)
+    dy_layout = layout_of(grad_output, formula.output_axis, dims)
+    ds_layout = dense if grad_sum is None else layout_of(grad_sum, axis, dims)
+    assert x_layout is not None and dy_layout is not None and ds_layout is not None
+    layouts = {"x_layout": x_layout, "dy_layout": dy_layout, "ds_layout": ds_layout, "dx_layout": dense}
+
+    tiling = choose(norm_key(layouts.values(), rows.dtype, formula.center, grad_sum is not None), facts)
+    settings = _settings(layouts, tiling, formula)
+    launch, part_count = (_streamed_backward if tiling.streamed else _resident_backward)(dense, tiling, facts, settings)
+
+    shapes = formula.gradient_shapes(rows.shape)
+    new_gradients = [_allocator(rows, shape, dtype) for shape, dtype in zip(shapes, wanted, strict=True)]
+    reduced = sum(dtype is not None for dtype in (wanted.weight, wanted.bias)) if part_count > 1 else 0
+    part_rows, part_block = (8, 256) if part_count <= 32 else (64, 32) if dense.width > 1024 else (256, 8)
+    sum_partials = Launch(
+        norm_sum_partials,
+        (ceil_div(dense.width, part_block), reduced),
+        facts,
+        part_count=part_count,
+        width=dense.width,
+        ROWS=part_rows,
+        BLOCK=part_block,
+    )
+
+    def run(
+        grad_output: Tensor, grad_sum: Tensor | None, rows: Tensor, weight: Tensor | None, statistics: Tensor
+    ) -> tuple[Any, ...]:
+        dx, dr, dw, db = (new and new(rows) for new in new_gradients)
+        # A single program's share is the whole gradient.
+        parts = [g if g is None or not reduced else statistics.new_empty(part_count, dense.width) for g in (dw, db)]
+        launch(rows, weight, statistics, grad_output, grad_sum, dx, dr, *parts)
+        if reduced:
+            sum_partials(*parts, dw, db)
+        return dx, dr, dw, db
+
+    return run
+
+
+def _allocator(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None) -> Any:
+    """The quickest function from a tensor such as `like` to a new contiguous one; None without a dtype."""
+    if dtype is None:
+        return None
+    dense = torch.empty(shape, device="meta")
+    if (like.shape, like.stride(), like.dtype) == (dense.shape, dense.stride(), dtype):
+        return torch.empty_like
+    return functools.partial(Tensor.new_empty, size=tuple(shape), dtype=dtype)
+
+
+def _settings(layouts: dict[str, Layout], tiling: Tiling, formula: Formula) -> dict[str, Any]:
+    """Every value that the kernels of one pass have in common, by parameter name."""
+    first = layouts["x_layout"]
+    largest = max(2 * first.row_count, first.width, *(layout.last_offset for layout in layouts.values()))
+    return {name: layout.argument for name, layout in layouts.items()} | {
+        "row_count": first.row_count,
+        "width": first.width,
+        "weight_offset": formula.weight_offset,
+        "CENTER": formula.center,
+        "ROWS": tiling.rows,
+        "BLOCK": tiling.block,
+        "CHUNKS": ceil_div(first.width, tiling.block),
+        "STAGES": tiling.stages,
+        "SPREAD": 0 if tiling.flat else tiling.rows,
+        "REREAD": tiling.reread,
+        "ALIGN": min(layout.alignment for layout in layouts.values()),
+        "LARGE": largest > LARGEST_SMALL_OFFSET,
+        "num_warps": tiling.warps,
+    }
+
+
+def _launch(kernel: Any, grid: Sequence[int], facts: DeviceFacts, settings: dict[str, Any], **more: Any) -> Launch:
+    names = {*kernel.arg_names, "num_warps"}
+    return Launch(kernel, grid, facts, **{name: value for name, value in (settings | more).items() if name in names})
+
+
+def _resident_forward(dense: Layout, tiling: Tiling, facts: DeviceFacts, settings: dict[str, Any]) -> Runner:
+    from trinorm.norm.kernels.resident import norm_forward
+
+    return _launch(norm_forward, (ceil_div(dense.row_count, tiling.rows),), facts, settings)
+
+
+def _resident_backward(
+    dense: Layout, tiling: Tiling, facts: DeviceFacts, settings: dict[str, Any]
+) -> tuple[Runner, int]:
+    from trinorm.norm.kernels.resident import norm_backward
+
+    programs = min(ceil_div(dense.row_count, tiling.rows), facts.sm_count * tiling.programs_per_sm)
+    return _launch(norm_backward, (programs,), facts, settings), programs
+
+
+def _cut_rows(dense: Layout, tiling: Tiling, facts: DeviceFacts) -> tuple[tuple[int, int], dict[str, int]]:
+    """The grid of row blocks by segments that fills the GPU, and the settings that describe the cut."""
+    row_blocks, tiles = ceil_div(dense.row_count, tiling.rows), ceil_div(dense.width, tiling.block)
+    fitting = facts.sm_count * tiling.programs_per_sm // row_blocks
+    span = ceil_div(tiles, max(min(fitting, _SEGMENT_BLOCKS[-1]), 1))
+    segments = ceil_div(tiles, span)
+    block = next(block for block in _SEGMENT_BLOCKS if block >= segments)
+    return (row_blocks, segments), {"span": span, "segment_count": segments, "SEGMENTS": block}
+
+
+def _streamed_forward(dense: Layout, tiling: Tiling, facts: DeviceFacts, settings: dict[str, Any]) -> Runner:
+    from trinorm.norm.kernels.streamed import norm_segment_moments, norm_streamed_forward
+
+    grid, cut = _cut_rows(dense, tiling, facts)
+    scan = _launch(norm_segment_moments, grid, facts, settings, **cut)
+    normalize = _launch(norm_streamed_forward, grid, facts, settings, **cut)
+    moments_shape = (dense.row_count, grid[1], 2)
+
+    def launch(input: Tensor, residual: Any, weight: Any, bias: Any, output: Tensor, total: Any, stats: Any) -> None:
+        moments = input.new_empty(moments_shape, dtype=torch.float32) if grid[1] > 1 else None
+        if moments is not None:
+            scan(input, residual, total, moments)
+        normalize(input, residual, weight, bias, output, total, stats, moments)
+
+    return launch
+
+
+def _streamed_backward(
+    dense: Layout, tiling: Tiling, facts: DeviceFacts, settings: dict[str, Any]
+) -> tuple[Runner, int]:
+    from trinorm.norm.kernels.streamed import norm_segment_sums, norm_streamed_backward
+
+    grid, cut = _cut_rows(dense, tiling, facts)
+    tiles = ceil_div(dense.width, tiling.block)
+    part_count = max(min(grid[0], facts.sm_count * tiling.programs_per_sm // tiles), 1)
+    scan = _launch(norm_segment_sums, grid, facts, settings, **cut)
+    backward = _launch(norm_streamed_backward, (tiles, part_count), facts, settings, **cut)
+    sums_shape = (dense.row_count, grid[1], 2)
+
+    def launch(rows: Tensor, weight: Any, stats: Tensor, grad_output: Tensor, grad_sum: Any, *outputs: Any) -> None:
+        sums = None if outputs[0] is None else stats.new_empty(sums_shape)
+        if sums is not None:
+            scan(rows, weight, stats, grad_output, sums)
+        backward(rows, weight, stats, grad_output, grad_sum, *outputs, sums)
+
+    return launch, part_count
