@@ -21,6 +21,7 @@ from trinorm.runtime.launch import Launch
 
 __all__ = [
     "Blocks",
+    "Constants",
     "DescriptorLaunch",
     "barrier",
     "fence_async_shared",
@@ -40,6 +41,17 @@ tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 tma_store_wait = tma.store_wait
 
 _DTYPES = {torch.bfloat16: gl.bfloat16, torch.float16: gl.float16, torch.float32: gl.float32}
+
+
+class Constants:
+    """A base for frozen dataclasses of integers and booleans that reach a kernel as one compile-time argument."""
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            object.__setattr__(self, name, gl.constexpr(value))
+
+    def mangle(self) -> str:
+        return "_".join(str(int(constant.value)) for constant in vars(self).values())
 
 
 class Blocks:

@@ -53,6 +53,7 @@ class WorkerConfig:
     workers: int  # warpgroups in a block, each with a tile of its own
     staging: int  # output buffers for each
     parts: int = 1  # a tile of x arrives in this many steps, through a buffer that much smaller
+    dynamic: int = 1
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -115,11 +116,11 @@ def finish_worker_candidates(key: StageKey, facts: DeviceFacts) -> list[WorkerCo
     if hidden > 4:
         return []
     if key.width > WIDEST_RECOMPUTED_GATE:
-        weights, tile = width * hidden, hidden + gate
+        weights, tile = width * hidden, hidden + (gate if key.gate_before else 1)
     else:
         weights, tile = width * (hidden + gate), hidden + width * _blocks(key.dtype)
     free = (facts.shared_memory - _BARRIER_BYTES) // BLOCK_BYTES - weights
-    counts = (2, 1) if max(hidden, gate) > 2 else (4, 3, 2) if width + hidden == 2 else (3, 2, 1)
+    counts = (4, 3, 2) if width + hidden == 2 else (2, 1) if hidden > 2 else (2, 3, 1)
     configs = itertools.starmap(WorkerConfig, itertools.product(counts, (2, 1)))
     return [config for config in configs if config.workers * (tile + config.staging * _blocks(key.out_dtype)) <= free]
 

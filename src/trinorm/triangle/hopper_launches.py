@@ -61,6 +61,8 @@ def project(
         gate_groups=gate_groups,
         norm_offset=halves,
         bias_offset=halves + 3 * spec.width + 2 * spec.hidden,
+        counter_offset=halves - 1,
+        dynamic=0 if slots < needed else config.dynamic,
         has_bias=spec.has_bias,
         has_mask=mask is not None,
         workers=config.workers,
@@ -90,7 +92,7 @@ def project(
         eps=spec.eps,
         S=shape,
         num_warps=4,
-        maxnreg=_REGISTERS[config.workers + shape.streams],
+        maxnreg=_REGISTERS[config.workers + (slots < needed)],
         launch_pdl=True,
     )
 
@@ -111,7 +113,7 @@ def finish(
         x_blocks=spec.width // 64,
         t_blocks=spec.hidden // 64,
         gate_blocks=spec.gate_width // 64,
-        source_blocks=(spec.gate_width if stored else spec.width) // 64,
+        source_blocks=(spec.hidden // 64 if spec.gate_before else 1) if stored else spec.width // 64,
         stored_gate=stored,
         gate_before=spec.gate_before,
         add_input=spec.add_input,
@@ -120,6 +122,8 @@ def finish(
         norm_out_offset=(0 if stored else halves) + 2 * spec.width,
         out_bias_offset=(0 if stored or spec.gate_before else halves) + 2 * spec.width + 2 * spec.hidden,
         gate_bias_offset=halves + 3 * spec.width + 6 * spec.hidden,
+        counter_offset=halves - 1,
+        dynamic=config.dynamic,
         workers=config.workers,
         staging=config.staging,
     )

@@ -75,3 +75,4 @@ def pack_kernel(
         pack_vector(NormOutW, NormOut, row, row, H, PADDED_H, HALVES)
     else:
         pack_vector(NormOutB, NormOut + PADDED_H, row, row, H, PADDED_H, HALVES)
+        tl.store(Vectors + HALVES - 1, 0.0)  # the tile counter

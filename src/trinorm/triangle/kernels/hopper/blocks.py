@@ -47,6 +47,19 @@ def locate(tile, rows, tiles_per_row):
 
 
 @gluon.jit
+def claim_tile(Counter, tiles, started):
+    """The first tile that no worker has taken. The first `started` tiles were handed out at the start.
+
+    Tiles taken in order keep neighbours together in time, which DRAM rewards. A worker calls this once for each tile
+    that it does, so the last call knows that it is the last, and leaves the counter at zero for the next launch.
+    """
+    Counter = Counter.to(gl.pointer_type(gl.int32))
+    ticket = gl.atomic_add(Counter, 1, sem="relaxed")
+    gl.store(Counter, 0, mask=ticket == tiles - 1)
+    return started + ticket
+
+
+@gluon.jit
 def request_pairs(Pairs, place, first_block, buffers, first_buffer, ready, wanted, COUNT: gl.constexpr):
     """Start loading blocks of a channel-last tensor."""
     for index in gl.static_range(COUNT):
@@ -55,12 +68,11 @@ def request_pairs(Pairs, place, first_block, buffers, first_buffer, ready, wante
 
 
 @gluon.jit
-def request_planes(Planes, place, buffers, first_buffer, ready, wanted, COUNT: gl.constexpr):
+def request_planes(Planes, place, first_block, buffers, first_buffer, ready, wanted, COUNT: gl.constexpr):
     """Start loading blocks of channel-first planes."""
     for index in gl.static_range(COUNT):
-        tma_load(
-            Planes, [place[0], place[1], index * 64, place[2]], ready, buffers.index(first_buffer + index), pred=wanted
-        )
+        corner = [place[0], place[1], (first_block + index) * 64, place[2]]
+        tma_load(Planes, corner, ready, buffers.index(first_buffer + index), pred=wanted)
 
 
 @gluon.jit
@@ -80,8 +92,9 @@ def read_planes(buffers, first, COUNT: gl.constexpr):
 
 
 @gluon.jit
-def send(Target, corner, buffer, block, TRANSPOSE: gl.constexpr, STAGING: gl.constexpr):
-    """Store a block through `buffer`, the least recently used of this worker's STAGING buffers."""
+def send(Target, corner, block, staging, worker, sent, TRANSPOSE: gl.constexpr, STAGING: gl.constexpr):
+    """Store a block through the least recently used of this worker's STAGING buffers. Returns the next `sent`."""
+    buffer = staging.index(worker * STAGING + sent)
     block = block.to(buffer.dtype)
     tma_store_wait(STAGING - 1)
     barrier()
@@ -92,6 +105,7 @@ def send(Target, corner, buffer, block, TRANSPOSE: gl.constexpr, STAGING: gl.con
     fence_async_shared()
     barrier()
     tma_store(Target, corner, buffer)
+    return gl.where(sent == STAGING - 1, 0, sent + 1)
 
 
 @gluon.jit
@@ -124,7 +138,13 @@ def normalized_block(centered, rstd, Norm, INDEX: gl.constexpr):
 
 @gluon.jit
 def to_operand(block, dtype: gl.constexpr, RESULT: gl.constexpr):
-    return gl.convert_layout(block.to(dtype), gl.DotOperandLayout(0, RESULT, 2), assert_trivial=True)
+    # The assembler would put off the rounding until the product, and hold twice the registers meanwhile.
+    # An exclusive or with a zero that it cannot see is put off in its place.
+    block = block.to(dtype)
+    block = gl.inline_asm_elementwise(
+        "{ .reg .b32 z; mov.u32 z, %ctaid.y; xor.b32 $0, $1, z; }", "=r,r", [block], block.dtype, False, 2
+    )
+    return gl.convert_layout(block, gl.DotOperandLayout(0, RESULT, 2), assert_trivial=True)
 
 
 @gluon.jit
@@ -153,25 +173,27 @@ def tanh(x):
 
 
 @gluon.jit
-def run_workers(worker: gl.constexpr, arguments, S: gl.constexpr):
-    """Call `worker(arguments, index, S)` in each of `S.workers` warpgroups."""
-    i, j, k, m = gl.to_tensor(0), gl.to_tensor(1), gl.to_tensor(2), gl.to_tensor(3)
+def work(task, index: gl.constexpr, function: gl.constexpr, S: gl.constexpr):
+    function(task, index, S)
+
+
+@gluon.jit
+def run_workers(function: gl.constexpr, task, S: gl.constexpr):
+    """Call `function(task, index, S)` in each of `S.workers` warpgroups."""
     if S.workers == 1:
-        worker(arguments, i, S)
+        work(task, 0, function, S)
     elif S.workers == 2:
-        gl.warp_specialize([(worker, (arguments, i, S)), (worker, (arguments, j, S))], [4], [248])
+        gl.warp_specialize([(work, (task, 0, function, S)), (work, (task, 1, function, S))], [4], [248])
     elif S.workers == 3:
         gl.warp_specialize(
-            [(worker, (arguments, i, S)), (worker, (arguments, j, S)), (worker, (arguments, k, S))], [4, 4], [168, 168]
+            [(work, (task, 0, function, S)), (work, (task, 1, function, S)), (work, (task, 2, function, S))],
+            [4, 4],
+            [168, 168],
         )
     else:
         gl.warp_specialize(
-            [
-                (worker, (arguments, i, S)),
-                (worker, (arguments, j, S)),
-                (worker, (arguments, k, S)),
-                (worker, (arguments, m, S)),
-            ],
+            [(work, (task, 0, function, S)), (work, (task, 1, function, S)),
+             (work, (task, 2, function, S)), (work, (task, 3, function, S))],
             [4, 4, 4],
             [128, 128, 128],
-        )
+        )  # fmt: skip

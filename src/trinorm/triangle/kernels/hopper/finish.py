@@ -5,12 +5,13 @@ The gate's `Source` is x where the gate is computed here, and otherwise the plan
 
 from dataclasses import dataclass
 
-from trinorm.runtime.gluon import barrier, gl, gluon, mbarrier, tma_load, tma_store_wait, warpgroup_mma_wait
+from trinorm.runtime.gluon import Constants, barrier, gl, gluon, mbarrier, tma_load, tma_store_wait, warpgroup_mma_wait
 from trinorm.triangle.kernels.hopper.blocks import (
     BLOCK,
     CHANNELS,
     PAIRS,
     center,
+    claim_tile,
     locate,
     new_barriers,
     normalize,
@@ -30,7 +31,7 @@ from trinorm.triangle.kernels.hopper.blocks import (
 
 
 @dataclass(frozen=True)
-class FinishShape:
+class FinishShape(Constants):
     x_blocks: int
     t_blocks: int
     gate_blocks: int
@@ -43,21 +44,34 @@ class FinishShape:
     norm_out_offset: int
     out_bias_offset: int
     gate_bias_offset: int
+    counter_offset: int
+    dynamic: int
     workers: int
     staging: int
 
-    def mangle(self) -> str:
-        return "_".join(str(int(value)) for value in vars(self).values())
+
+@gluon.jit
+def request(Tensor, place, first_block, buffers, first, ready, wanted, COUNT: gl.constexpr, PLANES: gl.constexpr):
+    mbarrier.expect(ready, COUNT * Tensor.block_type.nbytes, pred=wanted)
+    if PLANES:
+        request_planes(Tensor, place, first_block, buffers, first, ready, wanted, COUNT)
+    else:
+        request_pairs(Tensor, place, first_block, buffers, first, ready, wanted, COUNT)
 
 
 @gluon.jit
-def request_tile(Source, T, place, source_buffers, t_buffers, ready, wanted, worker, S: gl.constexpr):
-    mbarrier.expect(ready, S.source_blocks * Source.block_type.nbytes + S.t_blocks * T.block_type.nbytes, pred=wanted)
-    request_planes(T, place, t_buffers, worker * S.t_blocks, ready, wanted, S.t_blocks)
-    if S.stored_gate:
-        request_planes(Source, place, source_buffers, worker * S.source_blocks, ready, wanted, S.source_blocks)
+def receive(
+    Tensor, next_place, next_block, buffers, first, ready, phase, more, COUNT: gl.constexpr, PLANES: gl.constexpr
+):
+    """Move a tile into registers, and request the next one in its place."""
+    mbarrier.wait(ready, phase)
+    if PLANES:
+        tile = read_planes(buffers, first, COUNT)
     else:
-        request_pairs(Source, place, 0, source_buffers, worker * S.source_blocks, ready, wanted, S.source_blocks)
+        tile = read_pairs(buffers, first, COUNT)
+    barrier()
+    request(Tensor, next_place, next_block, buffers, first, ready, more, COUNT, PLANES)
+    return tile
 
 
 @gluon.jit
@@ -73,74 +87,90 @@ def apply_gate(half_value, half_gate, Vectors, index, S: gl.constexpr):
 
 
 @gluon.jit
-def finish_worker(arguments, worker, S: gl.constexpr):
+def output_block(u, gate_source, weights, Vectors, X, inside, index, S: gl.constexpr):
+    """64 channels of the result. `gate_source` is the normalized input, or these channels of the stored gate."""
+    if S.add_input:
+        residual = gl.load(X + (index * 64 + gl.arange(0, 64, layout=CHANNELS))[None, :], mask=inside)
+    y = start_linear(u, weights, index * S.t_blocks, gl.zeros([64, 64], gl.float32, BLOCK))
+    if S.gate_before or S.stored_gate:
+        y = warpgroup_mma_wait(0, deps=[y])
+    else:
+        y, gate = warpgroup_mma_wait(0, deps=[y, start_gate(gate_source, weights, index, S)])
+    if S.has_bias:
+        y += per_channel(Vectors + S.out_bias_offset + index * 64)
+    if not S.gate_before:
+        if S.stored_gate:
+            y *= gate_source[0].to(gl.float32)
+        else:
+            y = apply_gate(y, gate, Vectors, index, S)
+    if S.add_input:
+        y += residual.to(gl.float32)
+    return y
+
+
+@gluon.jit
+def finish_worker(arguments, worker: gl.constexpr, S: gl.constexpr):
     Source, X, T, Vectors, Y, sizes, eps, t_eps, buffers, barriers = arguments
     tiles, tiles_per_row, x_batch, x_row, x_column = sizes
-    weights, source_buffers, t_buffers, staging = buffers
-    weights_ready, ready = barriers.index(S.workers), barriers.index(worker)
+    weights, sources, ts, staging = buffers
+    source_ready, t_ready = barriers.index(2 * worker), barriers.index(2 * worker + 1)
+    SOURCE: gl.constexpr = worker * S.source_blocks
     stride = gl.num_programs(0) * S.workers
-    first = gl.program_id(0) * S.workers + worker
+    tile = gl.program_id(0) * S.workers + worker
 
-    place = locate(first, Y.shape[1], tiles_per_row)
-    request_tile(Source, T, place, source_buffers, t_buffers, ready, first < tiles, worker, S)
-    phase, sent = gl.to_tensor(0), gl.to_tensor(0)
-    for tile in range(first, tiles, stride):
+    place = locate(tile, Y.shape[1], tiles_per_row)
+    request(Source, place, 0, sources, SOURCE, source_ready, tile < tiles, S.source_blocks, S.stored_gate)
+    request(T, place, 0, ts, worker * S.t_blocks, t_ready, tile < tiles, S.t_blocks, True)
+    phase, gate_phase, sent = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0)
+    while tile < tiles:
         batch, row, start = place
-        mbarrier.wait(ready, phase)
-        phase ^= 1
-        if S.stored_gate:
-            gates = read_planes(source_buffers, worker * S.source_blocks, S.source_blocks)
+        if S.dynamic == 2:
+            mbarrier.wait(source_ready, phase)
+        if S.dynamic > 0:
+            tile = claim_tile(Vectors + S.counter_offset, tiles, stride)
         else:
-            x = read_pairs(source_buffers, worker * S.source_blocks, S.source_blocks)
-        t = read_planes(t_buffers, worker * S.t_blocks, S.t_blocks)
-        barrier()
-        place = locate(tile + stride, Y.shape[1], tiles_per_row)
-        request_tile(Source, T, place, source_buffers, t_buffers, ready, tile + stride < tiles, worker, S)
-
+            tile += stride
+        place, more = locate(tile, Y.shape[1], tiles_per_row), tile < tiles
+        source = ()
+        if S.gate_before or not S.stored_gate:
+            source = receive(
+                Source, place, 0, sources, SOURCE, source_ready, phase, more, S.source_blocks, S.stored_gate
+            )
         if not S.stored_gate:
-            z = normalize(x, Vectors + S.norm_in_offset, eps, T.dtype, BLOCK)
-        mbarrier.wait(weights_ready, 0)
-        centered, rstd = center(t, t_eps)
+            source = normalize(source, Vectors + S.norm_in_offset, eps, T.dtype, BLOCK)
+        centered, rstd = center(
+            receive(T, place, 0, ts, worker * S.t_blocks, t_ready, phase, more, S.t_blocks, True), t_eps
+        )
+        phase ^= 1
+
+        mbarrier.wait(barriers.index(2 * S.workers), 0)
         u = ()
         for index in gl.static_range(S.t_blocks):
             block = normalized_block(centered, rstd, Vectors + S.norm_out_offset, index)
             if S.gate_before:
                 if S.stored_gate:
-                    block *= gates[index].to(gl.float32)
+                    block *= source[index].to(gl.float32)
                 else:
-                    gate = warpgroup_mma_wait(0, deps=[start_gate(z, weights, index, S)])
+                    gate = warpgroup_mma_wait(0, deps=[start_gate(source, weights, index, S)])
                     block = apply_gate(block, gate, Vectors, index, S)
             u = u + (to_operand(block, T.dtype, BLOCK),)
 
-        for index in gl.static_range(S.x_blocks):
-            if S.add_input:
-                column = start + gl.arange(0, 64, layout=PAIRS)
-                offset = batch.to(gl.int64) * x_batch + row.to(gl.int64) * x_row + column.to(gl.int64) * x_column
-                channel = index * 64 + gl.arange(0, 64, layout=CHANNELS)
-                residual = gl.load(X + offset[:, None] + channel[None, :], mask=(column < Y.shape[2])[:, None])
-            y = start_linear(u, weights, index * S.t_blocks, gl.zeros([64, 64], gl.float32, BLOCK))
-            if S.gate_before or S.stored_gate:
-                y = warpgroup_mma_wait(0, deps=[y])
-            else:
-                y, gate = warpgroup_mma_wait(0, deps=[y, start_gate(z, weights, index, S)])
-            if S.has_bias:
-                y += per_channel(Vectors + S.out_bias_offset + index * 64)
-            if not S.gate_before:
-                if S.stored_gate:
-                    y *= gates[index].to(gl.float32)
-                else:
-                    y = apply_gate(y, gate, Vectors, index, S)
-            if S.add_input:
-                y += residual.to(gl.float32)
-            send(
-                Y,
-                [batch, row, start, index * 64],
-                staging.index(worker * S.staging + sent % S.staging),
-                y,
-                False,
-                S.staging,
-            )
-            sent += 1
+        column = (start + gl.arange(0, 64, layout=PAIRS))[:, None]
+        Rows = X + batch.to(gl.int64) * x_batch + row.to(gl.int64) * x_row + column.to(gl.int64) * x_column
+        # Unrolled, this loop spills.
+        for number in range(S.x_blocks):
+            gate_source = source
+            if S.stored_gate and not S.gate_before:
+                # A gate as wide as x arrives a block at a time, which leaves room for another worker.
+                last = number == S.x_blocks - 1
+                ahead = gl.where(last, place[0], batch), gl.where(last, place[1], row), gl.where(last, place[2], start)
+                block_ahead, wanted = gl.where(last, 0, number + 1), more | ~last
+                gate_source = receive(
+                    Source, ahead, block_ahead, sources, SOURCE, source_ready, gate_phase, wanted, 1, True
+                )
+                gate_phase ^= 1
+            y = output_block(u, gate_source, weights, Vectors, Rows, column < Y.shape[2], number, S)
+            sent = send(Y, [batch, row, start, number * 64], y, staging, worker, sent, False, S.staging)
     tma_store_wait(0)
 
 
@@ -168,10 +198,10 @@ def finish_hopper_kernel(
     source_buffers = gl.allocate_shared_memory(Source.dtype, [S.workers * S.source_blocks, 1, 1, 64, 64], Source.layout)
     t_buffers = gl.allocate_shared_memory(T.dtype, [S.workers * S.t_blocks, 1, 1, 64, 64], T.layout)
     staging = gl.allocate_shared_memory(Y.dtype, [S.workers * S.staging, 1, 1, 64, 64], Y.layout)
-    barriers = new_barriers(S.workers + 1, 1)
+    barriers = new_barriers(2 * S.workers + 1, 1)
     wait_for_earlier_kernels()
 
-    ready = barriers.index(S.workers)
+    ready = barriers.index(2 * S.workers)
     mbarrier.expect(ready, (OUT_BLOCKS + GATE_BLOCKS) * Output.block_type.nbytes)
     for index in range(OUT_BLOCKS):
         tma_load(Output, [index // S.t_blocks * 64, index % S.t_blocks * 64], ready, weights.index(index))

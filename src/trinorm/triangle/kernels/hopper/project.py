@@ -8,6 +8,7 @@ through a ring of slots, from L2, once for each round of the two workers.
 from dataclasses import dataclass
 
 from trinorm.runtime.gluon import (
+    Constants,
     barrier,
     gl,
     gluon,
@@ -21,6 +22,7 @@ from trinorm.triangle.kernels.hopper.blocks import (
     BLOCK,
     DOUBLE,
     PAIRS,
+    claim_tile,
     locate,
     new_barriers,
     normalize,
@@ -31,12 +33,13 @@ from trinorm.triangle.kernels.hopper.blocks import (
     send,
     start_linear,
     tanh,
+    to_operand,
     wait_for_earlier_kernels,
 )
 
 
 @dataclass(frozen=True)
-class ProjectShape:
+class ProjectShape(Constants):
     x_blocks: int
     first_group: int
     groups: int  # of values
@@ -44,6 +47,8 @@ class ProjectShape:
     gate_groups: int
     norm_offset: int  # into the halved vectors, as is the next
     bias_offset: int
+    counter_offset: int
+    dynamic: int
     has_bias: bool
     has_mask: bool
     workers: int
@@ -51,9 +56,6 @@ class ProjectShape:
     parts: int
     slots: int
     streams: bool
-
-    def mangle(self) -> str:
-        return "_".join(str(int(value)) for value in vars(self).values())
 
 
 @gluon.jit
@@ -111,7 +113,48 @@ def multiply_group(z, weights, full, empty, group, slot, phase, S: gl.constexpr)
 
 
 @gluon.jit
-def project_worker(arguments, worker, S: gl.constexpr):
+def request_part(X, place, part, x_buffers, worker, ready, wanted, S: gl.constexpr):
+    PART: gl.constexpr = S.x_blocks // S.parts
+    barrier()  # every warp has read what the buffers held
+    mbarrier.expect(ready, PART * X.block_type.nbytes, pred=wanted)
+    request_pairs(X, place, part * PART, x_buffers, worker * PART, ready, wanted, PART)
+
+
+@gluon.jit
+def nth_block(held, x_buffers, first, INDEX: gl.constexpr):
+    if INDEX < len(held):
+        block = held[INDEX]
+    else:
+        block = read_pairs(x_buffers, first + INDEX - len(held), 1)[0]
+    return block.to(gl.float32)
+
+
+@gluon.jit
+def normalize_wide(held, x_buffers, first, ready, phase, Norm, eps, dtype: gl.constexpr, S: gl.constexpr):
+    """`normalize` for a tile that would fill the registers: the blocks after `held` are read twice from their buffers."""
+    mean, squares = gl.zeros([64], gl.float32, PAIRS), gl.zeros([64], gl.float32, PAIRS)
+    for index in gl.static_range(S.x_blocks):
+        # Chan's update, from the block's own mean and squared deviations.
+        block = nth_block(held, x_buffers, first, index)
+        block_mean = gl.sum(block, axis=1) * (1 / 64)
+        block -= block_mean[:, None]
+        shift = block_mean - mean
+        mean += shift * (1 / (index + 1))
+        squares += gl.sum(block * block, axis=1) + shift * shift * (64 * index / (index + 1))
+    rstd = gl.rsqrt(squares * (1 / (64 * S.x_blocks)) + eps)
+    barrier()  # keeps the compiler from holding on to the first reading
+    operands = ()
+    for index in gl.static_range(S.x_blocks):
+        # This wait returns at once. Its branch keeps the assembler from starting all loads early, which spills.
+        mbarrier.wait(ready, phase)
+        block = (nth_block(held, x_buffers, first, index) - mean[:, None]) * rstd[:, None]
+        block = block * per_channel(Norm + index * 64) + per_channel(Norm + (S.x_blocks + index) * 64)
+        operands = operands + (to_operand(block, dtype, DOUBLE),)
+    return operands
+
+
+@gluon.jit
+def project_worker(arguments, worker: gl.constexpr, S: gl.constexpr):
     X, Mask, Vectors, Planes, Gates, sizes, eps, buffers, barriers = arguments
     tiles, tiles_per_row, padded_rows, mask_batch, mask_row, mask_column = sizes
     weights, x_buffers, staging = buffers
@@ -119,13 +162,19 @@ def project_worker(arguments, worker, S: gl.constexpr):
     PART: gl.constexpr = S.x_blocks // S.parts
     ready = x_barriers.index(worker)
     stride = gl.num_programs(0) * S.workers
+    # Workers that share a ring must do equally many rounds, even if the last one is empty.
+    end = tiles + worker if S.streams else tiles
 
-    place = locate(gl.program_id(0) * S.workers + worker, padded_rows, tiles_per_row)
-    mbarrier.expect(ready, PART * X.block_type.nbytes)
-    request_pairs(X, place, 0, x_buffers, worker * PART, ready, True, PART)
+    tile = gl.program_id(0) * S.workers + worker
+    place = locate(tile, padded_rows, tiles_per_row)
+    request_part(X, place, 0, x_buffers, worker, ready, tile < end, S)
     x_phase, slot, phase, sent = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0)
-    for first in range(gl.program_id(0) * S.workers, tiles, stride):
+    while tile < end:
         batch, row, start = place
+        if S.dynamic == 1:
+            tile = claim_tile(Vectors + S.counter_offset, tiles, stride)
+        elif S.dynamic == 0:
+            tile += stride
         column = start + gl.arange(0, 64, layout=PAIRS)
         inside = (batch < X.shape[0]) & (row < X.shape[1]) & (column < X.shape[2])
         if S.has_mask:
@@ -135,18 +184,27 @@ def project_worker(arguments, worker, S: gl.constexpr):
             mask = inside
 
         x = ()
-        for part in gl.static_range(S.parts):
+        for part in gl.static_range(1, S.parts):
             mbarrier.wait(ready, x_phase)
             x_phase ^= 1
             x = x + read_pairs(x_buffers, worker * PART, PART)
-            barrier()
-            wanted = (part + 1 < S.parts) | (first + stride < tiles)
-            if part + 1 == S.parts:
-                place = locate(first + stride + worker, padded_rows, tiles_per_row)
-            mbarrier.expect(ready, PART * X.block_type.nbytes, pred=wanted)
-            request_pairs(X, place, (part + 1) % S.parts * PART, x_buffers, worker * PART, ready, wanted, PART)
+            request_part(X, place, part, x_buffers, worker, ready, True, S)
+        mbarrier.wait(ready, x_phase)
+        x_phase ^= 1
         # Padding must become zero, and with eps = 0 its empty rows would become NaN.
-        z = normalize(x, Vectors + S.norm_offset, gl.where(inside, eps, 1.0), Planes.dtype, DOUBLE)
+        row_eps = gl.where(inside, eps, 1.0)
+        if S.dynamic == 2:
+            tile = claim_tile(Vectors + S.counter_offset, tiles, stride)
+        place = locate(tile, padded_rows, tiles_per_row)
+        if S.x_blocks <= 4:
+            x = x + read_pairs(x_buffers, worker * PART, PART)
+            request_part(X, place, 0, x_buffers, worker, ready, tile < end, S)
+            z = normalize(x, Vectors + S.norm_offset, row_eps, Planes.dtype, DOUBLE)
+        else:
+            z = normalize_wide(
+                x, x_buffers, worker * PART, ready, x_phase ^ 1, Vectors + S.norm_offset, row_eps, Planes.dtype, S
+            )
+            request_part(X, place, 0, x_buffers, worker, ready, tile < end, S)
         mask = mask.to(gl.float32)[:, None]
 
         if not S.streams:
@@ -156,9 +214,8 @@ def project_worker(arguments, worker, S: gl.constexpr):
             if S.has_bias:
                 Biases = Vectors + S.bias_offset + (S.first_group + group) * 128
                 value, gate = value + per_channel(Biases), gate + per_channel(Biases + 64)
-            buffer = staging.index(worker * S.staging + sent % S.staging)
-            send(Planes, [batch, row, group * 64, start], buffer, value * (tanh(gate) * mask + mask), True, S.staging)
-            sent += 1
+            gated = value * (tanh(gate) * mask + mask)
+            sent = send(Planes, [batch, row, group * 64, start], gated, staging, worker, sent, True, S.staging)
         if S.gate_groups > 0:
             for group in range(S.gate_groups):
                 low, high, slot, phase = multiply_group(z, weights, full, empty, S.groups + group, slot, phase, S)
@@ -166,16 +223,8 @@ def project_worker(arguments, worker, S: gl.constexpr):
                     gate = (low, high)[half]
                     if S.has_bias:
                         gate += per_channel(Vectors + S.bias_offset + (S.first_gate_group + group) * 128 + half * 64)
-                    buffer = staging.index(worker * S.staging + sent % S.staging)
-                    send(
-                        Gates,
-                        [batch, row, group * 128 + half * 64, start],
-                        buffer,
-                        0.5 * tanh(gate) + 0.5,
-                        True,
-                        S.staging,
-                    )
-                    sent += 1
+                    corner = [batch, row, group * 128 + half * 64, start]
+                    sent = send(Gates, corner, 0.5 * tanh(gate) + 0.5, staging, worker, sent, True, S.staging)
     tma_store_wait(0)
 
 
@@ -208,8 +257,8 @@ def project_hopper_kernel(
     if S.streams:
         gl.warp_specialize(
             [
-                (project_worker, (arguments, gl.to_tensor(0), S)),
-                (project_worker, (arguments, gl.to_tensor(1), S)),
+                (project_worker, (arguments, 0, S)),
+                (project_worker, (arguments, 1, S)),
                 (stream_weights, (Inputs, weights, full, empty, tiles, S)),
             ],
             [4, 1],
