@@ -16,12 +16,13 @@ _MATRIX_SIZE = 4096
 
 def limit_time(stages: Sequence[Stage], device: torch.device) -> float:
     """The least microseconds that these stages can take, one after the other."""
-    total = 0.0
-    for stage in stages:
-        sample = min(stage.bytes, _LARGEST_COPY)
-        moving = _copy_time(sample, device) * stage.bytes / sample
-        total += max(moving, stage.flops / _flops_per_microsecond(stage.dtype, device) if stage.flops else 0)
-    return total
+    # One copy for all the stages, since a small one for each would count its start-up several times.
+    sample = min(sum(stage.bytes for stage in stages), _LARGEST_COPY)
+    per_byte = _copy_time(sample, device) / sample
+    return sum(
+        max(stage.bytes * per_byte, stage.flops and stage.flops / _flops_per_microsecond(stage.dtype, device))
+        for stage in stages
+    )
 
 
 @contextlib.contextmanager

@@ -22,6 +22,8 @@ def measure(case: Case, device: torch.device, announce: Callable[[str], None] = 
     with capturable_stream() if on_gpu else contextlib.nullcontext(), _noting_failure(preparation):
         if on_gpu and case.stages and case.clocks:
             row.limit_us = limit_time(case.stages, device)
+        # Otherwise a small input could settle in a large cached block, and crowd out the largest cases.
+        torch.cuda.empty_cache()
         contest = case.build(device)
         for name, contender in contest.contenders.items():
             cell = Cell(name)

@@ -12,6 +12,7 @@ SUITES = (
     "memory",
     "norm",
     "widths",
+    "models",
 )
 
 
