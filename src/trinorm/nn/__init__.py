@@ -1,8 +1,10 @@
 """Modules that run on trinorm's kernels."""
 
 from trinorm.nn.norm import LayerNorm, RMSNorm
+from trinorm.nn.triangle import TriangleMultiplication
 
 __all__ = [
     "LayerNorm",
     "RMSNorm",
+    "TriangleMultiplication",
 ]

@@ -49,7 +49,7 @@ def pack(spec: Spec, facts: DeviceFacts) -> Launch:
     )
 
 
-def _stage_settings(spec: Spec, facts: DeviceFacts, config: TileConfig, x: Tensor, planes: Tensor) -> dict[str, Any]:
+def stage_settings(spec: Spec, facts: DeviceFacts, config: TileConfig, x: Tensor, planes: Tensor) -> dict[str, Any]:
     width, hidden, _ = padded_widths(spec)
     return {
         "rows": x.shape[1],
@@ -88,7 +88,7 @@ def project(
         project_kernel,
         (batch * rows * ceil_div(columns, config.pairs),),
         facts,
-        **_stage_settings(spec, facts, config, x, planes),
+        **stage_settings(spec, facts, config, x, planes),
         **named_strides("mask", mask),
         G=spec.gate_width,
         FIRST_SIDE=SIDES[side][0],
@@ -102,7 +102,7 @@ def finish(spec: Spec, facts: DeviceFacts, config: TileConfig, x: Tensor, t: Ten
         finish_kernel,
         (batch * rows * ceil_div(columns, config.pairs),),
         facts,
-        **_stage_settings(spec, facts, config, x, t),
+        **stage_settings(spec, facts, config, x, t),
         **named_strides("y", y),
         t_eps=spec.eps * scale**2,
         GATE_BEFORE=spec.gate_before,

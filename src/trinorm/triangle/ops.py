@@ -1,12 +1,26 @@
-"""Ties the forward pass into autograd and the compiler."""
+"""Ties the triangle update into autograd and the compiler.
+
+Eager calls on plain tensors launch directly, inside an `autograd.Function` where a gradient is needed. Tracers get
+custom operators. Both save the same tensors and share one backward.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch._C._functorch import is_legacy_batchedtensor
+from torch.utils.checkpoint import checkpoint
 
+from trinorm.runtime.backend import is_interpreting
+from trinorm.runtime.sizes import round_up
 from trinorm.runtime.tracing import PLAIN_TYPES, is_traced, needs_reference
 from trinorm.triangle import plan, reference
-from trinorm.triangle.spec import Options
-from trinorm.triangle.weights import NAMES, FlatWeights
+from trinorm.triangle.backward.plan import backward
+from trinorm.triangle.spec import LENGTH_MULTIPLE, OPERAND_DTYPES, Options, resolve_arithmetic
+from trinorm.triangle.weights import NAMES, FlatWeights, unflatten
 
 _SIGNATURE = (
     "Tensor? mask, Tensor?[] weights, bool incoming, bool gate_before, float eps, bool add_input, str arithmetic, "
@@ -16,8 +30,10 @@ _SIGNATURE = (
 
 def update(x: Tensor, mask: Tensor | None, weights: FlatWeights, options: Options) -> Tensor:
     tensors = (x, mask, *weights)
-    if needs_reference() or _needs_gradient(tensors):
+    if needs_reference():
         return reference.triangle_multiply(x, mask, weights, options)
+    if _needs_gradient(tensors):
+        return _update_for_training(x, mask, weights, options)
     if _can_launch_directly(tensors):
         return plan.forward(x, mask, weights, options)
     return _update_op(x, mask, weights, *options)
@@ -37,6 +53,55 @@ def update_in_place(x: Tensor, mask: Tensor | None, weights: FlatWeights, option
     return x
 
 
+def _update_for_training(x: Tensor, mask: Tensor | None, weights: FlatWeights, options: Options) -> Tensor:
+    if mask is not None and mask.requires_grad:
+        if options.low_memory:
+            return checkpoint(_reference, options, x, mask, *weights, use_reentrant=False, preserve_rng_state=False)
+        return reference.triangle_multiply(x, mask, weights, options)
+    if _can_launch_directly((x, mask, *weights)):
+        if not options.low_memory and plan.route(x, plan.describe(x, weights, options)).backend == "torch":
+            return reference.triangle_multiply(x, mask, weights, options)
+        return _Update.apply(options, x, mask, *weights)
+    if options.low_memory or x.dtype == torch.float64 or not (x.is_cuda or is_interpreting()):
+        return _update_op(x, mask, weights, *options)
+    return _update_keeping_op(x, mask, weights, *options)[0]
+
+
+def _reference(options: Options, x: Tensor, mask: Tensor | None, *weights: Tensor | None) -> Tensor:
+    return reference.triangle_multiply(x, mask, weights, options)
+
+
+class _Update(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, options: Options, x: Tensor, mask: Tensor | None, *weights: Tensor | None) -> Tensor:
+        kept: list[Tensor] = []
+        ctx.options = options._replace(arithmetic=resolve_arithmetic(options.arithmetic, x.device), low_memory=False)
+        # The backward pass needs whole planes anyway, so working through blocks would save nothing.
+        y = plan.forward(x, mask, weights, ctx.options, kept=None if options.low_memory else kept)
+        ctx.save_for_backward(x, mask, *weights, *kept)
+        # Autograd forbids changing a function's result in place if that is a view.
+        return y if y._base is None else y.detach()
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> Any:
+        dx, *others = _gradients(ctx, dy, (ctx.needs_input_grad[1], *ctx.needs_input_grad[3:]))
+        return None, dx, None, *others
+
+
+def _gradients(ctx: Any, dy: Tensor, wanted: Sequence[bool]) -> Sequence[Tensor | None]:
+    x, mask, *kept = ctx.saved_tensors
+    weights, kept = kept[: len(NAMES)], kept[len(NAMES) :]
+    # `autograd.grad(is_grads_batched=True)` passes a tensor that looks plain, and has no storage of its own.
+    if torch.is_grad_enabled() or needs_reference() or is_legacy_batchedtensor(dy):
+        return reference.gradients(dy, x, mask, weights, ctx.options, wanted)
+    if _can_launch_directly((dy, x, mask, *weights)):
+        if isinstance(ctx, _Update._backward_cls):
+            ctx.maybe_clear_saved_tensors()  # does nothing under retain_graph=True
+        return backward(dy, x, mask, weights, kept, ctx.options, wanted)
+    results = iter(_backward_op(dy, kept, list(wanted), x, mask, weights, *ctx.options))
+    return [next(results) if want else None for want in wanted]
+
+
 def _needs_gradient(tensors: FlatWeights) -> bool:
     return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
 
@@ -54,6 +119,75 @@ def _update_op(x: Tensor, mask: Tensor | None, weights: FlatWeights, *options: o
 @_update_op.register_fake
 def _(x: Tensor, mask: Tensor | None, weights: FlatWeights, *options: object) -> Tensor:
     return x.new_empty(x.shape, dtype=Options._make(options).out_dtype)
+
+
+@torch.library.custom_op(
+    "trinorm::triangle_multiply_keeping",
+    mutates_args=(),
+    schema=f"(Tensor x, {_SIGNATURE}) -> (Tensor, Tensor, Tensor)",
+)
+def _update_keeping_op(x: Tensor, mask: Tensor | None, weights: FlatWeights, *options: object) -> tuple[Tensor, ...]:
+    """The update, and the planes `ab` and `t` for the backward pass."""
+    kept: list[Tensor] = []
+    y = plan.forward(x, mask, weights, Options._make(options), kept=kept)
+    return y, *(kept or _reference_planes(x, mask, weights, Options._make(options)))
+
+
+@_update_keeping_op.register_fake
+def _(x: Tensor, mask: Tensor | None, weights: Any, *fields: object) -> tuple[Tensor, ...]:
+    options = Options._make(fields)
+    batch, padded = math.prod(x.shape[:-3]), round_up(x.shape[-2], LENGTH_MULTIPLE)
+    hidden, dtype = unflatten(weights).left_weight.shape[0], OPERAND_DTYPES.get(options.arithmetic, torch.float32)
+    ab, t = (x.new_empty((sides * hidden, batch, padded, padded), dtype=dtype) for sides in (2, 1))
+    return x.new_empty(x.shape, dtype=options.out_dtype), ab, t
+
+
+def _reference_planes(x: Tensor, mask: Tensor | None, weights: FlatWeights, options: Options) -> list[Tensor]:
+    """A graph's shapes were fixed before it was known that no kernel would serve."""
+    spec, named, length = plan.describe(x, weights, options), unflatten(weights), x.shape[-2]
+    with reference.without_autocast(x.device):
+        z = reference.normalize_input(x, named, options)
+        a, b = (reference.project(z, mask, named, side) for side in ("left", "right"))
+        values = torch.cat([a, b], -1), reference.contract(a, b, options) * spec.product_scale(length)
+    batch, padding = math.prod(x.shape[:-3]), -length % LENGTH_MULTIPLE
+    planes = [pairs.reshape(batch, *pairs.shape[-3:]).movedim(-1, 0).to(spec.dtype) for pairs in values]
+    return [F.pad(plane, (0, padding, 0, padding)).contiguous() for plane in planes]
+
+
+@torch.library.custom_op(
+    "trinorm::triangle_multiply_backward",
+    mutates_args=(),
+    schema=f"(Tensor dy, Tensor[] kept, bool[] wanted, Tensor x, {_SIGNATURE}) -> Tensor[]",
+)
+def _backward_op(
+    dy: Tensor, kept: list[Tensor], wanted: list[bool], x: Tensor, mask: Any, weights: FlatWeights, *options: object
+) -> list[Tensor]:
+    gradients = backward(dy, x, mask, weights, list(kept), Options._make(options), wanted)
+    return [gradient for gradient in gradients if gradient is not None]
+
+
+@_backward_op.register_fake
+def _(dy: Tensor, kept: Any, wanted: list[bool], x: Tensor, mask: Any, weights: Any, *options: object) -> list[Tensor]:
+    return [tensor.new_empty(tensor.shape) for tensor, want in zip((x, *weights), wanted, strict=True) if want]
+
+
+def _save_for_operator(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+    x, mask, weights, *options = inputs
+    kept = output[1:] if isinstance(output, tuple) else ()
+    ctx.mark_non_differentiable(*kept)
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(x, mask, *weights, *kept)
+    ctx.options = Options._make(options)
+    ctx.wanted = [tensor is not None and tensor.requires_grad for tensor in (x, *weights)]
+
+
+def _operator_backward(ctx: Any, dy: Tensor | None, *_: Any) -> tuple[Any, ...]:
+    dx, *others = [None] * len(ctx.wanted) if dy is None else _gradients(ctx, dy, ctx.wanted)
+    return dx, None, others, *(None for _ in Options._fields)
+
+
+_update_op.register_autograd(_operator_backward, setup_context=_save_for_operator)
+_update_keeping_op.register_autograd(_operator_backward, setup_context=_save_for_operator)
 
 
 @torch.library.custom_op(

@@ -1,6 +1,7 @@
 """Chooses a back end for a forward pass, and runs the stages in order."""
 
 import functools
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,14 +23,21 @@ _HIDDEN = NAMES.index("norm_out_weight")
 _routes: PlanCache[Route] = PlanCache()
 
 
-def forward(x: Tensor, mask: Tensor | None, weights: FlatWeights, options: Options, inplace: bool = False) -> Tensor:
-    """The update of checked, real tensors, without gradients."""
+def forward(
+    x: Tensor,
+    mask: Tensor | None,
+    weights: FlatWeights,
+    options: Options,
+    inplace: bool = False,
+    kept: list[Tensor] | None = None,
+) -> Tensor:
+    """The update of checked, real tensors, without gradients. Kernels leave the planes `ab` and `t` in `kept`."""
     if inplace:
         check_writable("x", x, dict(zip(("mask", *NAMES), (mask, *weights), strict=True)))
     if x.numel() == 0:
         return x if inplace else x.new_empty(x.shape, dtype=options.out_dtype)
     try:
-        return route(x, describe(x, weights, options))(x, mask, weights, options, inplace)
+        return route(x, describe(x, weights, options))(x, mask, weights, options, inplace, kept)
     except torch.OutOfMemoryError as error:
         raise torch.OutOfMemoryError(
             f"triangle_multiply ran out of memory for x of shape {tuple(x.shape)}; x is unchanged. "
@@ -84,18 +92,20 @@ def _kernel_runner(backend: str, spec: Spec, facts: DeviceFacts) -> functools.pa
     return functools.partial(_run_kernels, Stages(backend, spec, facts))
 
 
-def _run_reference(x: Tensor, mask: Tensor | None, weights: FlatWeights, options: Options, inplace: bool) -> Tensor:
+def _run_reference(
+    x: Tensor, mask: Tensor | None, weights: FlatWeights, options: Options, inplace: bool, kept: Any
+) -> Tensor:
     y = reference.triangle_multiply(x, mask, weights, options)
     return x.copy_(y) if inplace else y
 
 
 def _run_kernels(
-    stages: Stages, x: Tensor, mask: Tensor | None, weights: FlatWeights, options: Options, inplace: bool
+    stages: Stages, x: Tensor, mask: Tensor | None, weights: FlatWeights, options: Options, inplace: bool, kept: Any
 ) -> Tensor:
     pairs, pair_mask = batched(x, mask)
     # Where `batched` had to copy, the copy is ours to overwrite.
     is_view = pairs is x or pairs.data_ptr() == x.data_ptr()
-    run = blocked.update if options.low_memory else _update_whole
+    run = blocked.update if options.low_memory else functools.partial(_update_whole, kept=kept)
     y = run(stages, pairs, pair_mask, weights, options, pairs if inplace else None)
     if not inplace:
         return y if x.dim() == 4 else y.view(x.shape)
@@ -106,7 +116,7 @@ def _run_kernels(
 
 
 def _update_whole(
-    stages: Stages, x: Tensor, mask: Tensor | None, weights: FlatWeights, options: Options, y: Tensor | None
+    stages: Stages, x: Tensor, mask: Tensor | None, weights: FlatWeights, options: Options, y: Tensor | None, kept: Any
 ) -> Tensor:
     spec = stages.spec
     batch, length = x.shape[:2]
@@ -117,8 +127,11 @@ def _update_whole(
     stages.project(x, mask, packed, ab, gates)
     t = stages.new_planes(spec.hidden, batch, length, length)
     stages.contract(*ab.chunk(2), t, options.incoming, scale)
-    del ab  # the result takes its place
+    planes = None if kept is None else [ab, t]
+    del ab  # unless it is kept, the result takes its place
     if y is None:
         y = torch.empty(x.shape, dtype=options.out_dtype, device=x.device)
     stages.finish(x, t, gates, packed, y, scale)
+    if planes:
+        kept.extend(planes)
     return y

@@ -1,6 +1,8 @@
 """The definition, in plain torch operations: the `torch` back end, and the source of second derivatives."""
 
 import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -12,11 +14,40 @@ from trinorm.triangle.weights import FlatWeights, TriangleWeights, unflatten
 
 def triangle_multiply(x: Tensor, mask: Tensor | None, weights: FlatWeights, options: Options) -> Tensor:
     named = unflatten(weights)
-    with _without_autocast(x.device):
+    with without_autocast(x.device):
         z = normalize_input(x, named, options)
         a = project(z, mask, named, "left")
         b = project(z, mask, named, "right")
         return finish(x, output_gate(z, named), contract(a, b, options), named, options)
+
+
+def gradients(
+    dy: Tensor, x: Tensor, mask: Tensor | None, weights: FlatWeights, options: Options, wanted: Sequence[bool]
+) -> list[Tensor | None]:
+    """Of x and then of each weight, where wanted. In grad mode they can be differentiated again."""
+    differentiable = torch.is_grad_enabled()
+    with recording_gradients():
+        # Each place gets a tensor of its own, or one that is passed twice would get both gradients twice.
+        inputs: list[Any] = [
+            tensor if tensor is None else tensor.view_as(tensor) if differentiable else tensor.detach()
+            for tensor in (x, *weights)
+        ]
+        leaves = [tensor.requires_grad_() for tensor, want in zip(inputs, wanted, strict=True) if want]
+        y = triangle_multiply(inputs[0], mask, inputs[1:], options)
+        results = iter(torch.autograd.grad(y, leaves, dy, create_graph=differentiable))
+    return [next(results) if want else None for want in wanted]
+
+
+@contextlib.contextmanager
+def recording_gradients() -> Iterator[None]:
+    """Turn autograd on, even inside a custom operator, which runs below it."""
+    with (
+        torch.inference_mode(False),
+        torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False),
+        torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False),
+        torch.enable_grad(),
+    ):
+        yield
 
 
 def normalize_input(x: Tensor, weights: TriangleWeights, options: Options) -> Tensor:
@@ -47,7 +78,7 @@ def finish(x: Tensor, gate: Tensor, t: Tensor, weights: TriangleWeights, options
     return (x + y if options.add_input else y).to(options.out_dtype).contiguous()
 
 
-def _without_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:
+def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:
     # The options already hold what autocast asked for, and an explicit precision overrides it.
     return contextlib.nullcontext() if device.type == "meta" else torch.autocast(device.type, enabled=False)
 

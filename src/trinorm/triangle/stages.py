@@ -34,7 +34,7 @@ def batched(x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
     return x, mask
 
 
-def _layout(tensor: Tensor | None) -> object:
+def layout(tensor: Tensor | None) -> object:
     return None if tensor is None else (tensor.dtype, tensor.stride())
 
 
@@ -67,7 +67,7 @@ class Stages:
         self, x: Tensor, mask: Tensor | None, packed: Packed, planes: Tensor, gates: Tensor | None, side: str = "both"
     ) -> None:
         """Write `a` ("left"), `b` ("right") or `a` then `b` ("both") to `planes`, with zeros in the padding."""
-        key = (self, side, x.shape, _layout(x), _layout(mask), planes.shape, gates is None)
+        key = (self, side, x.shape, layout(x), layout(mask), planes.shape, gates is None)
         launch = _launches.get(key)
         if launch is None:
             config = tunables.PROJECT[self.backend].config(tunables.stage_key(self.spec, x, planes), self.facts)
@@ -99,7 +99,7 @@ class Stages:
 
     def finish(self, x: Tensor, t: Tensor, gates: Tensor | None, packed: Packed, y: Tensor, scale: float) -> None:
         """Normalize `t`, which `contract` scaled by `scale`, then gate and project it into `y`. `y` may be `x`."""
-        key = (self, scale, x.shape, _layout(x), _layout(y), t.shape)
+        key = (self, scale, x.shape, layout(x), layout(y), t.shape)
         launch = _launches.get(key)
         if launch is None:
             config = tunables.FINISH[self.backend].config(tunables.stage_key(self.spec, x, y), self.facts)

@@ -10,6 +10,8 @@ from torch import Tensor
 
 from trinorm.runtime.device import DeviceFacts
 from trinorm.triangle import configs, trials
+from trinorm.triangle.backward import configs as backward_configs
+from trinorm.triangle.backward import trials as backward_trials
 from trinorm.triangle.configs import MultiplyConfig, MultiplyKey, StageKey, TileConfig, WorkerConfig
 from trinorm.triangle.spec import Spec
 from trinorm.tuning.tunable import Tunable
@@ -93,4 +95,14 @@ MULTIPLY = Tunable(
     keys=_multiply_keys,
 )
 
-TUNABLES: tuple[Tunable[Any, Any], ...] = (*PROJECT.values(), *FINISH.values(), MULTIPLY)
+# The portable kernels. The Hopper ones have nothing to choose.
+BACKWARD: dict[str, Tunable[StageKey, TileConfig]] = {
+    stage: dataclasses.replace(
+        _stage(stage, "triton", TileConfig, backward_configs.tile_candidates),
+        name=f"triangle.{stage}_backward",
+        trial=getattr(backward_trials, stage),
+    )
+    for stage in ("finish", "project")
+}
+
+TUNABLES: tuple[Tunable[Any, Any], ...] = (*PROJECT.values(), *FINISH.values(), MULTIPLY, *BACKWARD.values())

@@ -1,0 +1,1 @@
+"""The triangle update's backward pass: the forward's stages in reverse."""

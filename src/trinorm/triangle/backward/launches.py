@@ -1,0 +1,171 @@
+"""Turns shapes and a configuration into launches of the portable backward kernels.
+
+The operands of the weights' gradients would take three or four pair tensors. So a stage works through its tiles in
+*rounds*, which share smaller operand buffers.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trinorm.runtime.device import DeviceFacts
+from trinorm.runtime.launch import Launch
+from trinorm.runtime.sizes import ceil_div
+from trinorm.triangle.backward import sums
+from trinorm.triangle.backward.sums import Sums
+from trinorm.triangle.configs import TileConfig
+from trinorm.triangle.kernels.backward import finish_backward_kernel, outer_products_kernel, project_backward_kernel
+from trinorm.triangle.launches import SIDES, dot_precision, named_strides, stage_settings
+from trinorm.triangle.packing import Packed, padded_widths
+from trinorm.triangle.spec import Spec
+
+# The operand buffers take half of x's bytes, within these limits. Smaller rounds would leave the card idle.
+ROUND_BYTES = (48 << 20, 512 << 20)
+
+
+class _Rounds:
+    """A stage's kernel, and after each round of it the products of `(left, right)` operand buffers, by their indices."""
+
+    def __init__(
+        self,
+        kernel: Any,
+        spec: Spec,
+        facts: DeviceFacts,
+        x: Tensor,
+        tiles: int,
+        widths: Sequence[int],
+        products: Sequence[tuple[int, int]],
+        vector_length: int,
+        settings: dict[str, Any],
+    ) -> None:
+        pairs = settings["BLOCK_PAIRS"]
+        budget = min(max(x.numel() * x.element_size() // 2, ROUND_BYTES[0]), ROUND_BYTES[1])
+        most = ceil_div(tiles, ceil_div(tiles * pairs * sum(widths) * spec.dtype.itemsize, budget))
+        self._spec, self._device = spec, facts.device
+        self._operand_shapes = [(most * pairs, width) for width in widths]
+        self._vectors_shape = (most, vector_length)
+        self._products = products if settings["SUM"] else ()
+        self._rounds = []
+        for first in range(0, tiles, most):
+            count = min(most, tiles - first)
+            launches = [
+                _outer_products(spec, facts, widths[left], widths[right], count * pairs, most * pairs, first > 0)
+                for left, right in self._products
+            ]
+            self._rounds.append((Launch(kernel, (count,), facts, first_tile=first, **settings), launches))
+        self._matrix_shapes = [
+            (launch.grid[1], widths[left], widths[right])
+            for launch, (left, right) in zip(self._rounds[0][1], self._products, strict=True)
+        ]
+
+    def __call__(self, *pointers: Tensor | None) -> list[Tensor]:
+        """Each product's sum and then the vectors', or nothing where the weights need no gradients."""
+        operands = [torch.empty(shape, dtype=self._spec.dtype, device=self._device) for shape in self._operand_shapes]
+        vectors, *matrices = (
+            torch.empty(shape, dtype=torch.float32, device=self._device)
+            for shape in (self._vectors_shape, *self._matrix_shapes)
+        )
+        total: Tensor | None = None
+        for stage, launches in self._rounds:
+            stage(*pointers, *operands, vectors)
+            for launch, (left, right), matrix in zip(launches, self._products, matrices, strict=True):
+                launch(operands[left], operands[right], matrix)
+            if launches:
+                part = vectors[: stage.grid[0]].sum(0)
+                total = part if total is None else total.add_(part)
+        return [] if total is None else [*(matrix.sum(0) for matrix in matrices), total]
+
+
+def _outer_products(
+    spec: Spec, facts: DeviceFacts, rows: int, columns: int, pairs: int, most_pairs: int, accumulate: bool
+) -> Launch:
+    roomy = facts.shared_memory >= 160_000 or spec.dtype.itemsize == 2
+    block_rows, block_columns = (128 if roomy and size % 128 == 0 else 64 for size in (rows, columns))
+    blocks, depth = rows // block_rows * (columns // block_columns), 32
+    shares = max(min(facts.sm_count // blocks, most_pairs // (8 * depth)), 1)
+    return Launch(
+        outer_products_kernel,
+        (blocks, shares),
+        facts,
+        steps=pairs // depth,
+        accumulate=int(accumulate),
+        ROWS=rows,
+        COLUMNS=columns,
+        PRECISION=dot_precision(spec, facts),
+        BLOCK_ROWS=block_rows,
+        BLOCK_COLUMNS=block_columns,
+        BLOCK_DEPTH=depth,
+        num_warps=8 if block_rows == 128 else 4,
+        num_stages=2 if facts.is_amd else 5 if spec.dtype.itemsize == 2 else 3,
+    )
+
+
+def finish(
+    spec: Spec, facts: DeviceFacts, config: TileConfig, x: Tensor, t: Tensor, dy: Tensor, scale: float, summing: bool
+) -> Callable[..., Sums]:
+    width, hidden, gate = padded_widths(spec)
+    _, batch, rows, columns = t.shape
+    rounds = _Rounds(
+        finish_backward_kernel,
+        spec,
+        facts,
+        x,
+        tiles=batch * rows * ceil_div(columns, config.pairs),
+        widths=(width, hidden, width, gate),
+        products=((2, 1), (3, 0)),
+        vector_length=sums.finish_vector_length(spec),
+        settings={
+            **stage_settings(spec, facts, config, x, t),
+            **named_strides("dy", dy),
+            "scale": scale,
+            "GATE_BEFORE": spec.gate_before,
+            "SUM": summing,
+        },
+    )
+
+    def run(x: Tensor, t: Tensor, dy: Tensor, packed: Packed, dt: Tensor, dz: Tensor) -> Sums:
+        results = rounds(x, t, dy, *packed, dt, dz)
+        return sums.name_finish_sums(spec, *results) if summing else {}
+
+    return run
+
+
+def project(
+    spec: Spec,
+    facts: DeviceFacts,
+    config: TileConfig,
+    x: Tensor,
+    mask: Tensor | None,
+    planes: Tensor,
+    residual: Tensor | None,
+    dx: Tensor | None,
+    side: str,
+    summing: bool,
+) -> Callable[..., Sums]:
+    width, hidden, _ = padded_widths(spec)
+    batch, rows, columns, _ = x.shape
+    rounds = _Rounds(
+        project_backward_kernel,
+        spec,
+        facts,
+        x,
+        tiles=batch * rows * ceil_div(columns, config.pairs),
+        widths=(width, 2 * hidden),
+        products=((1, 0),),
+        vector_length=sums.project_vector_length(spec),
+        settings={
+            **stage_settings(spec, facts, config, x, planes),
+            **named_strides("mask", mask),
+            **named_strides("residual", residual),
+            "side": SIDES[side][0],
+            "SUM": summing,
+        },
+    )
+
+    def run(x: Tensor, mask: Any, planes: Tensor, packed: Packed, dz: Tensor, residual: Any, dx: Any) -> Sums:
+        results = rounds(x, mask, planes, packed.inputs, packed.vectors, dz, residual, dx)
+        return sums.name_project_sums(spec, side, results[0], results[1], dx is not None) if summing else {}
+
+    return run
