@@ -26,13 +26,13 @@ def test_it_works_with_no_gpu_and_says_why_torch_serves():
     assert len(report["operations"]) == 14
     for result in report["operations"]:
         assert result["backends"] == ["torch"]
-        assert result["mode"] == "training" or "needs a GPU" in result["passed_over"]["triton"]
+        assert "needs a GPU" in result["passed_over"]["triton"]
         assert 0 < result["error"] < 0.05
 
 
 def test_the_kernels_pass(trinorm):
     for result in trinorm("check", "--json")["operations"]:
-        assert result["mode"] == "training" or {"triton", "hopper"} & set(result["backends"]), result
+        assert {"triton", "hopper"} & set(result["backends"]), result
 
 
 @pytest.mark.parametrize(

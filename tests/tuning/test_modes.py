@@ -157,13 +157,14 @@ def test_a_kernel_with_no_right_configuration_gives_way_to_the_next_back_end(wor
     assert not world.user.exists()
 
 
-def test_a_full_gpu_leaves_the_previous_choice(world):
+@pytest.mark.parametrize(
+    ("error", "cause"), [(torch.OutOfMemoryError, "too little free memory"), (RuntimeError("no handle"), "no handle")]
+)
+def test_a_trial_that_cannot_run_leaves_the_previous_choice(world, error, cause):
     def trial(key, facts):
-        if facts.device.type != "meta":
-            raise torch.OutOfMemoryError
-        return toy_operation.trial(key, facts)
+        raise error
 
-    with pytest.warns(RuntimeWarning, match="too little free memory") as caught:
+    with pytest.warns(RuntimeWarning, match=cause) as caught:
         chosen = [dataclasses.replace(DOUBLE, trial=trial).config(Key(rows), world.facts) for rows in (4, 4, 16)]
     assert chosen == [Config(HEURISTIC_BLOCK)] * 3
     assert len(caught) == 1

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from trinorm.cli import common
-from trinorm.cli.common import AsJson, CommandError, console, counted, plain_messages, plain_table, print_json, spelled
+from trinorm.cli.common import AsJson, CommandError, counted, plain_messages, print_json, spelled
 from trinorm.runtime.device import DeviceFacts
 from trinorm.tuning import storage
 from trinorm.tuning.lookup import Source, fitting_config, read_sources
@@ -30,13 +30,10 @@ def show(as_json: AsJson = False) -> None:
         gpu = facts.name if facts else None
         print_json({"folder": str(settings.folder), "gpu": gpu, "tables": tables, "entries": rows})
         return
-    if rows:
-        listing = plain_table("kernel", "key", "config", "from")
-        for row in rows:
-            source = row["source"] + (f": {row['gpu']}" if row["gpu"] else "")
-            note = f" (skipped: {row['skipped']})" if row["skipped"] else ""
-            listing.add_row(row["kernel"], spelled(row["key"]), spelled(row["config"]), source + note)
-        console().print(listing, "")
+    for row in rows:
+        source = row["source"] + (f": {row['gpu']}" if row["gpu"] else "")
+        note = f", skipped: {row['skipped']}" if row["skipped"] else ""
+        typer.echo(f"{row['kernel']} {spelled(row['key'])} -> {spelled(row['config'])} ({source}{note})")
     for table in tables:
         size = counted(table["entries"], "entry", "entries")
         typer.echo(f"{table['source']}: {table['gpu']['name']}, {size}, Triton {table['triton']}, {table['path']}")

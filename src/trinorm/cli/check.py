@@ -3,6 +3,7 @@
 import importlib.metadata
 import math
 import platform
+import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -110,7 +111,7 @@ def _error_and_limit(ours: Tensor, eager: Tensor, exact: Tensor) -> tuple[float,
 
 
 def _print(report: Mapping[str, Any]) -> None:
-    typer.echo(", ".join(f"{name} {version or 'not installed'}" for name, version in report["versions"].items()))
+    typer.echo(", ".join(f"{name} {version or 'none'}" for name, version in report["versions"].items()))
     gpu = report["gpu"]
     card = gpu and f"{gpu['name']}, {gpu['arch']}, {gpu['sm_count']} SMs, {gpu['memory'] / 2**30:.0f} GiB"
     typer.echo(f"Device: {card or 'CPU (torch finds no GPU)'}")
@@ -131,7 +132,7 @@ def _print(report: Mapping[str, Any]) -> None:
 def _notes(results: Sequence[Mapping[str, Any]]) -> list[str]:
     affected: dict[tuple[str, str], dict[str, None]] = {}
     for result in results:
-        causes = [(f"Not {backend}", why) for backend, why in result["passed_over"].items()]
+        causes = [(f"Not {backend}", textwrap.shorten(why, 200)) for backend, why in result["passed_over"].items()]
         for cause in [*causes, ("Failed", result["failure"])] if result["failure"] else causes:
             affected.setdefault(cause, {})[result["operation"].split()[0]] = None
     return [f"{what} for {', '.join(operations)}: {why}" for (what, why), operations in affected.items()]

@@ -62,7 +62,7 @@ def tune(
         _print_summary(report)
     if len(outcomes) < len(tasks):
         raise typer.Exit(_INTERRUPTED)
-    if any(outcome.ranking and outcome.failure for outcome in outcomes) or all(each.failure for each in outcomes):
+    if any(outcome.failure for outcome in outcomes):
         raise typer.Exit(1)
 
 

@@ -27,8 +27,6 @@ class CompileOnlyDriver:
 
 
 def serve(descriptor: int) -> None:
-    # The parent times kernels meanwhile, and must not wait for a core.
-    os.nice(10)
     connection = Connection(descriptor)
     connection.send_bytes(b"ready")
     while True:

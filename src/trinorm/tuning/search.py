@@ -16,7 +16,7 @@ Run = Callable[[], Sequence[torch.Tensor]]
 
 # Every candidate is timed briefly. The few that come close to the best are timed again, taking turns, so that a
 # drift of the clocks or the temperature touches them all alike.
-_FINALISTS = 3
+_FINALISTS = 4
 _CLOSE = 1.08
 _ROUNDS = 3
 # What two timings of one configuration can differ by, even where the rounds happen to agree.
@@ -46,7 +46,7 @@ def search(trial: Trial[Config], configs: Sequence[Config], incumbent: Config) -
         try:
             run = trial.prepare(config)
             _check(run, expected, sizes, trial.tolerance)
-            times[config] = gpu_time(run, replays=3)
+            times[config] = gpu_time(run, replays=5, seconds=0.002)
         except KernelUnavailable as error:
             skipped[config] = str(error)
         except WrongResult as error:

@@ -34,7 +34,8 @@ class Task:
 @dataclass(frozen=True)
 class Outcome:
     task: Task
-    ranking: Ranking[Any] | None  # None where the scratch tensors did not fit in the GPU's free memory
+    ranking: Ranking[Any] | None
+    obstacle: str | None = None  # why there is no ranking
 
     @property
     def winner(self) -> Any:
@@ -43,7 +44,7 @@ class Outcome:
     @property
     def failure(self) -> str | None:
         if self.ranking is None:
-            return "the GPU has too little free memory"
+            return self.obstacle
         if self.winner is None:
             cause = next(iter({**self.ranking.wrong, **self.ranking.skipped}.values()))
             return f"no configuration works: {cause}"
@@ -90,11 +91,13 @@ def _start_compiling(task: Task, facts: DeviceFacts, pool: CompilePool) -> Jobs:
     jobs: Jobs = {config: [] for config in configs}
     if is_interpreting():
         return jobs
-    trial = tunable.trial(key, dataclasses.replace(facts, device=torch.device("meta")))
-    for config in jobs:
-        with contextlib.suppress(KernelUnavailable), recording(run=False) as records:
-            trial.prepare(config)()
-            jobs[config] = [pool.submit(launch, pointers) for launch, pointers in records]
+    # Compiling ahead only saves time. Whatever goes wrong here is reported if it does so again on the GPU.
+    with contextlib.suppress(Exception):
+        trial = tunable.trial(key, dataclasses.replace(facts, device=torch.device("meta")))
+        for config in jobs:
+            with contextlib.suppress(KernelUnavailable), recording(run=False) as records:
+                trial.prepare(config)()
+                jobs[config] = [pool.submit(launch, pointers) for launch, pointers in records]
     return jobs
 
 
@@ -103,7 +106,10 @@ def _wait(jobs: Jobs) -> Iterator[tuple[Any, str | None]]:
 
 
 def _measure(task: Task, facts: DeviceFacts, configs: Sequence[Any], unbuildable: dict[Any, str]) -> Outcome:
+    tried: list[Any] = [None]
+
     def prepare(config: Any) -> Run:
+        tried.append(config)
         if config in unbuildable:
             raise KernelUnavailable(unbuildable[config])
         return trial.prepare(config)
@@ -112,4 +118,17 @@ def _measure(task: Task, facts: DeviceFacts, configs: Sequence[Any], unbuildable
         trial = task.tunable.trial(task.key, facts)
         return Outcome(task, search(dataclasses.replace(trial, prepare=prepare), configs, task.incumbent.config))
     except torch.OutOfMemoryError:
-        return Outcome(task, None)
+        return Outcome(task, None, "the GPU has too little free memory")
+    except Exception as error:
+        if not _still_works(facts.device):
+            raise RuntimeError(f"{task.tunable.name} faulted with {tried[-1]} while tuning {task.key}") from error
+        return Outcome(task, None, f"{type(error).__name__}: {error}")
+
+
+def _still_works(device: torch.device) -> bool:
+    """After an illegal access, every CUDA call of the process fails."""
+    try:
+        torch.ones((), device=device).item()
+    except RuntimeError:
+        return False
+    return True
