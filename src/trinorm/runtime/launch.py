@@ -27,6 +27,10 @@ def recording(*, run: bool = True) -> Iterator[list[Record]]:
         _watchers[:] = [other for other in _watchers if other is not watcher]
 
 
+def is_recording() -> bool:
+    return bool(_watchers)
+
+
 class Launch:
     """A kernel with everything fixed but its pointers, which are its leading parameters.
 
