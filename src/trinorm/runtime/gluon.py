@@ -1,6 +1,9 @@
 """Gluon's names, the same on every release from 3.6 on, and launches that take tensor descriptors."""
 
-from collections.abc import Sequence
+import copy
+import functools
+import types
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -17,7 +20,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from trinorm.runtime.device import DeviceFacts
-from trinorm.runtime.launch import Launch
+from trinorm.runtime.launch import Launch, is_recording
 
 __all__ = [
     "Blocks",
@@ -28,6 +31,7 @@ __all__ = [
     "gl",
     "gluon",
     "mbarrier",
+    "reinterpret",
     "tma_load",
     "tma_store",
     "tma_store_wait",
@@ -39,7 +43,9 @@ barrier = getattr(gl, "barrier", None) or gl.thread_barrier
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 tma_store_wait = tma.store_wait
+reinterpret = getattr(gl.shared_memory_descriptor, "reinterpret", None) or gl.shared_memory_descriptor._reinterpret
 
+_MOST_ENCODED = 256
 _DTYPES = {torch.bfloat16: gl.bfloat16, torch.float16: gl.float16, torch.float32: gl.float32}
 
 
@@ -79,11 +85,42 @@ class DescriptorLaunch(Launch):
     ) -> None:
         super().__init__(kernel, grid, facts, **settings)
         self._blocks = blocks
+        self._encoded: dict[tuple[int | None, ...], Callable[[], None]] = {}
 
     def __call__(self, *pointers: Any) -> None:
-        super().__call__(
-            *[
-                pointer if blocks is None else blocks.of(pointer)
-                for blocks, pointer in zip(self._blocks, pointers, strict=True)
+        if self._run is None or is_recording() or torch._C._cuda_getDevice() != self._device:
+            super().__call__(*self._describe(pointers))
+            return
+        # Encoding the descriptors takes three times as long as the launch, and torch's allocator repeats addresses.
+        stream = torch._C._cuda_getCurrentRawStream(self._device)
+        key = (stream, *[None if pointer is None else pointer.data_ptr() for pointer in pointers])
+        launch = self._encoded.get(key)
+        if launch is None:
+            if any(address % 16 for address in key[1:] if address):
+                super().__call__(*self._describe(pointers))
+                return
+            if len(self._encoded) >= _MOST_ENCODED:
+                self._encoded.clear()
+            addressed = [
+                address if blocks is None else blocks.of(pointer)
+                for blocks, pointer, address in zip(self._blocks, pointers, key[1:], strict=True)
             ]
-        )
+            launch = self._encoded[key] = _encode(self._run, *self.grid, stream, *self._head, *addressed, *self._tail)
+        launch()
+
+    def _describe(self, pointers: Sequence[Any]) -> list[Any]:
+        pairs = zip(self._blocks, pointers, strict=True)
+        return [pointer if blocks is None else blocks.of(pointer) for blocks, pointer in pairs]
+
+
+def _encode(launcher: Any, *arguments: Any) -> Callable[[], None]:
+    """The call of Triton's C launcher that `launcher(*arguments)` would end in. It holds addresses, but no tensor."""
+    encoder = launcher.launch
+    cells = dict(zip(encoder.__code__.co_freevars, encoder.__closure__, strict=True))
+    c_launcher = cells["launcher"].cell_contents
+    calls = []
+    cells["launcher"] = types.CellType(lambda *encoded: calls.append(functools.partial(c_launcher, *encoded)))
+    dry = copy.copy(launcher)
+    dry.launch = types.FunctionType(encoder.__code__, encoder.__globals__, closure=tuple(cells.values()))
+    dry(*arguments)
+    return calls[0]
