@@ -6,6 +6,9 @@ import pytest
 from support.targets import TARGETS
 
 from trinorm.cli.common import all_tunables
+from trinorm.runtime.backend import device_obstacle
+from trinorm.runtime.device import device_facts
+from trinorm.tuning import search
 from trinorm.tuning.lookup import fitting_config
 from trinorm.tuning.storage import SHIPPED_FOLDER
 from trinorm.tuning.table import Entry, Gpu, Table, fields_of, format_table, read_table
@@ -30,6 +33,18 @@ def test_every_usual_key_survives_storage_and_is_among_its_buckets(name, tmp_pat
     stored = {tunable.key_type(**entry.key): entry for entry in read_table(path).entries.values()}
     assert [fitting_config(tunable, key, H100, stored[key]) for key in keys] == configs
     assert all(key in tunable.buckets(key) for key in keys)
+
+
+@pytest.mark.parametrize("name", TUNABLES)
+def test_each_kernels_trial_accepts_its_heuristic(name, device, monkeypatch):
+    tunable, facts = TUNABLES[name], device_facts(device)
+    if obstacle := device_obstacle(tunable.backend, facts):
+        pytest.skip(obstacle)
+    monkeypatch.setattr(search, "gpu_time", lambda run, **options: 1.0)
+    key = (tunable.keys([64], None) or tunable.keys(None, None))[0]
+    config = tunable.heuristic(key, facts)
+    ranking = search.search(tunable.trial(key, facts), [config], config)
+    assert (ranking.winner, ranking.wrong, ranking.skipped) == (config, {}, {})
 
 
 @pytest.mark.parametrize("path", SHIPPED, ids=lambda path: path.stem)

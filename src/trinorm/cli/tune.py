@@ -35,9 +35,12 @@ def tune(
         str | None, typer.Argument(help="norm, triangle, or one kernel such as norm.forward. Default: all.")
     ] = None,
     width: Annotated[
-        list[int] | None, typer.Option(min=1, help="A width to tune; may be repeated. Default: the usual ones.")
+        list[int] | None,
+        typer.Option(min=1, metavar="N", help="A width to tune; may be repeated. Default: the usual ones."),
     ] = None,
-    dtype: Annotated[list[Dtype] | None, typer.Option(help="A dtype to tune; may be repeated.")] = None,
+    dtype: Annotated[
+        list[Dtype] | None, typer.Option(metavar="NAME", help="bfloat16, float16 or float32; may be repeated.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Tune the kernels for this GPU. An interrupted run keeps what it finished."""
