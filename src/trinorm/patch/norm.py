@@ -1,0 +1,206 @@
+"""Recognises LayerNorm and RMSNorm modules, and runs them on trinorm's kernels."""
+
+import dataclasses
+import inspect
+import itertools
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_compiling
+
+from trinorm.norm import reference
+from trinorm.norm.api import layer_norm, rms_norm
+from trinorm.norm.formula import Formula
+from trinorm.patch import state
+from trinorm.patch.probe import Probe, Unfit, call, error, require_dense_tensors
+from trinorm.patch.recipe import Kind, Recipe, autocast_dtype
+from trinorm.runtime.tracing import PLAIN_TYPES
+
+# Unbiased variance, the nearest look-alike, is off by 1 / (2 * width).
+_TOLERANCE = 1e-5
+# Channels-first and grouped norms agree with these at some ranks only.
+_LEADING_SHAPES = ((24,), (4, 6), (2, 3, 4), (2, 2, 3, 2))
+# For a module that has neither a weight nor a width. No grouping of channels leaves both whole.
+_FREE_WIDTHS = (40, 96)
+# For a module that has its epsilon in its code.
+_USUAL_EPSILONS = (1e-5, 1e-6, 1e-8, 1e-12)
+
+
+class Manner(NamedTuple):
+    """What a module's own forward does with one device, set of dtypes and autocast state."""
+
+    out_dtype: torch.dtype
+    eps: float
+    keeps_strides: bool  # element-wise code keeps its input's order in memory, and its callers may `view` the result
+
+
+@dataclass(frozen=True)
+class NormRecipe(Recipe):
+    center: bool
+    shape: tuple[int, ...] | None  # None for the last dimension, whatever its width
+    weight: str | None  # the names of the module's tensors
+    bias: str | None
+    weight_offset: float
+    eps: float | None  # None where it follows the dtype
+    input_name: str
+    settings: dict[str, Any]
+    empty_parameters: tuple[str, ...]
+
+    @property
+    def description(self) -> str:
+        return ("layer_norm" if self.center else "rms_norm") + (", 1 + weight" if self.weight_offset else "")
+
+    def run(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
+        # The compiler fuses the module's own code with the residual sum and the casts around it.
+        if is_compiling() or len(args) + len(kwargs) != 1 or not self.settings.items() <= module.__dict__.items():
+            return None
+        x: Any = args[0] if args else kwargs.get(self.input_name)
+        # Attribute look-up on a module costs as much as the rest of this function.
+        parameters = module._parameters
+        weight: Any = self.weight and parameters.get(self.weight)
+        if weight is None and self.weight:
+            weight = getattr(module, self.weight)
+        bias: Any = self.bias and parameters.get(self.bias)
+        if bias is None and self.bias:
+            bias = getattr(module, self.bias)
+        if x is None or type(x) not in PLAIN_TYPES or type(weight) not in PLAIN_TYPES or type(bias) not in PLAIN_TYPES:
+            return None
+        for name in self.empty_parameters:
+            if parameters.get(name) is not None:
+                return None
+        if x.is_nested:
+            return None
+        shape = self.shape or x.shape[-1:]
+        if not shape or x.shape[-len(shape) :] != shape:
+            return None
+
+        kind = (
+            x.device,
+            autocast_dtype(x),
+            x.dtype,
+            None if weight is None else weight.dtype,
+            None if bias is None else bias.dtype,
+        )
+        manner = self.manners.get(kind) or self.manner(module, kind)
+        if manner is None:
+            return None
+        if not manner.keeps_strides or x.is_contiguous():
+            return self._launch(x, shape, weight, bias, manner)
+        order = sorted(range(x.dim()), key=x.stride, reverse=True)
+        if order[-len(shape) :] != list(range(x.dim() - len(shape), x.dim())):
+            return None
+        return self._launch(x.permute(order), shape, weight, bias, manner).movedim(list(range(x.dim())), order)
+
+    def define(self, x: Tensor, module: nn.Module) -> Tensor:
+        """The result by the reference, in the dtype of `x`."""
+        dims = len(self.shape) if self.shape else 1
+        axis = x.dim() - dims
+        eps = torch.finfo(torch.float32).eps if self.eps is None else self.eps
+        weight, bias = (None if name is None else getattr(module, name) for name in (self.weight, self.bias))
+        formula = Formula(dims, axis, axis, self.center, eps, self.weight_offset, x.dtype, None)
+        return reference.norm(x, None, weight, bias, formula)[0]
+
+    def _launch(self, x: Tensor, shape: Any, weight: Tensor | None, bias: Tensor | None, manner: Manner) -> Tensor:
+        out_dtype, eps, _ = manner
+        if self.center:
+            return layer_norm(x, shape, weight, bias, eps, weight_offset=self.weight_offset, out_dtype=out_dtype)
+        return rms_norm(x, shape, weight, eps, weight_offset=self.weight_offset, out_dtype=out_dtype)
+
+    def observe(self, module: nn.Module, kind: Kind) -> Manner | None:
+        device, _, dtype, *_ = kind
+        if not dtype.is_floating_point:
+            return None
+        probe = Probe(device)
+        twin = probe.stand_in(module, None)
+        powers = (-4, 0.5) if dtype == torch.float16 else (-7, 3)
+        x = probe.rows((4, 6), self.shape or _FREE_WIDTHS[:1], powers).to(dtype).transpose(0, 1)
+        try:
+            y = call(twin, x.clone())
+        except Unfit:
+            return None
+        limit = max(_TOLERANCE, *(2 * torch.finfo(tensor.dtype).eps for tensor in (x, y, *twin.parameters())))
+        by_dtype = (torch.finfo(dtype).eps, torch.finfo(torch.float32).eps)
+        for eps in by_dtype if self.eps is None else (self.eps,):
+            if error(y, dataclasses.replace(self, eps=eps).define(x.double(), twin)) <= limit:
+                return Manner(y.dtype, eps, not y.is_contiguous())
+        return None
+
+
+def claims_to_be_norm(module: nn.Module) -> bool:
+    """Whether a reader of the report expects this module in it."""
+    has_epsilon = not module._modules and any(re.search("(^|_)eps", name) for name in state.settings(module))
+    return has_epsilon or re.search("Norm(?![a-z])", type(module).__name__) is not None
+
+
+def is_shaped_like_norm(module: nn.Module) -> bool:
+    held = state.tensors(module).values()
+    return not module._modules and len(held) in (1, 2) and all(tensor.dim() == 1 for tensor in held)
+
+
+def recognise_norm(module: nn.Module, probe: Probe) -> NormRecipe:
+    if module._modules:
+        raise Unfit("it has submodules, which are judged on their own")
+    arguments = list(inspect.signature(type(module).forward).parameters)[1:]
+    if len(arguments) != 1:
+        raise Unfit(f"its forward takes ({', '.join(arguments)}), not one input")
+    require_dense_tensors(module)
+    held = state.tensors(module)
+    if len(held) > 2 or len({tensor.shape for tensor in held.values()}) > 1:
+        raise Unfit(f"it holds more than a weight and a bias: {', '.join(held)}")
+    if any(tensor.dim() == 0 or not _could_be_width(tensor.numel()) for tensor in held.values()):
+        raise Unfit("its weight is a scalar, empty, or too large to probe")
+
+    twin = probe.stand_in(module)
+    for shape in _shapes(twin):
+        try:
+            return _recognise_over(shape, twin, probe, arguments[0])
+        except Unfit as unfit:
+            last = unfit
+    raise last
+
+
+def _recognise_over(shape: tuple[int, ...] | None, twin: nn.Module, probe: Probe, input_name: str) -> NormRecipe:
+    row_shapes = [shape] if shape else [(width,) for width in _FREE_WIDTHS]
+    x = probe.rows(_LEADING_SHAPES[1], row_shapes[0])
+    with torch.no_grad():
+        y = call(twin.eval(), x.clone())
+        guesses = _guesses(twin, shape, input_name)
+        recipe = next((guess for guess in guesses if error(y, guess.define(x.double(), twin)) <= _TOLERANCE), None)
+    if recipe is None:
+        raise Unfit("it computes neither LayerNorm nor RMSNorm over the trailing dimensions")
+    for leading, row_shape in itertools.product(_LEADING_SHAPES, row_shapes):
+        probe.compare(twin, probe.rows(leading, row_shape), (), recipe.define, _TOLERANCE)
+    return recipe
+
+
+def _shapes(twin: nn.Module) -> list[tuple[int, ...] | None]:
+    if held := state.tensors(twin):
+        return [tuple(next(iter(held.values())).shape)]
+    stated = [value if isinstance(value, tuple) else (value,) for value in state.settings(twin).values()]
+    return [None, *(tuple(sizes) for sizes in stated if sizes and all(_could_be_width(size) for size in sizes))]
+
+
+def _could_be_width(value: Any) -> bool:
+    return type(value) is int and 0 < value <= 1 << 20
+
+
+def _guesses(twin: nn.Module, shape: tuple[int, ...] | None, input_name: str) -> Iterator[NormRecipe]:
+    settings = state.settings(twin)
+    stated = [
+        value
+        for name, value in settings.items()
+        if (type(value) in (int, float) and 0 <= value < 1) or (value is None and "eps" in name)
+    ]
+    names = [*state.tensors(twin), None, None][:2]
+    for eps, center, (weight, bias), offset in itertools.product(
+        [*stated, *_USUAL_EPSILONS], (True, False), itertools.permutations(names), (0.0, 1.0)
+    ):
+        if (center or bias is None) and (weight is not None or not offset):
+            eps = None if eps is None else float(eps)
+            yield NormRecipe(
+                center, shape, weight, bias, offset, eps, input_name, settings, state.empty_parameters(twin)
+            )

@@ -1,0 +1,38 @@
+"""The examples that the docs point to, and the benchmark suite."""
+
+import runpy
+from pathlib import Path
+
+import pytest
+
+from trinorm.bench.measure import measure
+from trinorm.bench.suites import load_suite
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+def test_boltz_example(capsys):
+    pytest.importorskip("boltz")
+    runpy.run_path(str(EXAMPLES / "patch_boltz.py"))
+    *_, counts, difference = capsys.readouterr().out.splitlines()
+    assert counts == "10 switched, 0 skipped"
+    assert float(difference.split()[-1]) < 2e-2
+
+
+def test_transformers_example(capsys):
+    pytest.importorskip("transformers")
+    try:
+        runpy.run_path(str(EXAMPLES / "patch_transformers.py"))
+    except OSError as error:
+        pytest.skip(f"cannot download the model: {error}")
+    *_, counts, text = capsys.readouterr().out.splitlines()
+    assert counts == "61 switched, 0 skipped"
+    assert text.startswith("The capital of France is Paris")
+
+
+def test_the_models_suite_passes_its_own_checks(device):
+    pytest.importorskip("boltz")
+    pytest.importorskip("transformers")
+    rows = [measure(case, device) for case in load_suite("models").cases("tiny")]
+    assert [(row.cells[0].status, row.cells[0].note) for row in rows] == [("ok", "")] * 4
+    assert all(max(row.cell("trinorm").errors.values()) > 0 for row in rows)
