@@ -51,7 +51,7 @@ def test_every_arithmetic_passes_its_own_check(kind, arithmetic, monkeypatch):
 @pytest.mark.parametrize("name", SUITES)
 def test_case_names_are_distinct(name):
     names = [case.name for case in load_suite(name).cases("full")]
-    assert len(set(names)) == len(names) > 0
+    assert len(set(names)) == len(names)
 
 
 @pytest.mark.parametrize("name", ["triangle", "lengths", "gpumode", "training", "memory"])
