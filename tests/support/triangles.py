@@ -5,6 +5,8 @@ import torch.nn.functional as F
 from torch.utils._pytree import tree_map
 
 import trinorm
+from support.accuracy import assert_as_accurate
+from trinorm.runtime.launch import recording
 from trinorm.triangle.weights import NAMES, expected_shapes
 
 
@@ -44,3 +46,43 @@ def definition(x, weights, mask=None, *, direction="outgoing", gate="after", eps
 
 def exact(x, weights, mask=None, **options):
     return definition(x.double(), cast(weights, torch.float64), mask, **options)
+
+
+def make_case(device, length, width, hidden, *, leading=(), dtype=torch.float32, gate="after", bias=True):
+    x = torch.randn(*leading, length, length, width, device=device).to(dtype)
+    mask = torch.rand(*leading, length, length, device=device) > 0.2
+    return x, random_weights(width, hidden, gate=gate, bias=bias, dtype=dtype, device=device), mask
+
+
+def run_kernels(*arguments, backend=None, **options):
+    """`triangle_multiply`, with proof that kernels ran: those of `backend`, if one is named."""
+    with recording() as records:
+        y = trinorm.triangle_multiply(*arguments, **options)
+    names = {launch.name for launch, _ in records}
+    suffixes = {"triton": ["kernel"], "hopper": ["hopper_kernel"], None: ["kernel", "hopper_kernel"]}[backend]
+    assert any({f"project_{suffix}", f"finish_{suffix}"} <= names for suffix in suffixes), names
+    return y
+
+
+def assert_right(y, x, weights, mask=None, **options):
+    assert_as_accurate(y, definition(x, weights, mask, **options), exact(x, weights, mask, **options))
+
+
+def exact_entries(x, weights, mask, rows, columns, direction="outgoing"):
+    """The float64 result at `rows` × `columns` of one large, unbatched x, with the gate after."""
+    weights = cast(weights, torch.float64)
+
+    def linear(values, layer):
+        return F.linear(values, getattr(weights, f"{layer}_weight"), getattr(weights, f"{layer}_bias"))
+
+    def normalize(values, layer):
+        parameters = getattr(weights, f"{layer}_weight"), getattr(weights, f"{layer}_bias")
+        return F.layer_norm(values.double(), values.shape[-1:], *parameters)
+
+    def side(name, lines):
+        pairs, factor = (x, mask) if direction == "outgoing" else (x.transpose(0, 1), mask.T)
+        z = normalize(pairs[lines], "norm_in")
+        return linear(z, f"{name}_gate").sigmoid() * linear(z, name) * factor[lines, :, None]
+
+    u = normalize(torch.einsum("ikh,jkh->ijh", side("left", rows), side("right", columns)), "norm_out")
+    return linear(normalize(x[rows][:, columns], "norm_in"), "out_gate").sigmoid() * linear(u, "out")

@@ -12,6 +12,8 @@ from trinorm.triangle.spec import OPERAND_DTYPES, WIDEST_RECOMPUTED_GATE, WIDTH_
 # The Hopper kernels move data in blocks of 64 × 64, which take this many bytes in 16 bits.
 BLOCK_BYTES = 8192
 _BARRIER_BYTES = 1024
+# Longer products are limited by arithmetic, where cuBLAS is faster than our Hopper kernel.
+LONGEST_OWN_PRODUCT = 512
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,11 @@ class MultiplyKey:
 
 
 @dataclass(frozen=True)
+class PanelKey(MultiplyKey):
+    columns: int  # rounded up to a multiple of 128
+
+
+@dataclass(frozen=True)
 class TileConfig:
     pairs: int
     channels: int
@@ -49,11 +56,18 @@ class MultiplyConfig:
 
 
 @dataclass(frozen=True)
+class PanelConfig:
+    panels: int  # a tile of the product is 128 rows by this many panels
+    panel_width: int
+
+
+@dataclass(frozen=True)
 class WorkerConfig:
     workers: int  # warpgroups in a block, each with a tile of its own
     staging: int  # output buffers for each
     parts: int = 1  # a tile of x arrives in this many steps, through a buffer that much smaller
     dynamic: int = 1
+    warps: int = 4
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -84,10 +98,18 @@ def multiply_candidates(key: MultiplyKey, facts: DeviceFacts) -> list[MultiplyCo
     return [MultiplyConfig(128, 128, 32, 8, 3), MultiplyConfig(128, 64, 32, 4, 3), *small]
 
 
+def panel_candidates(key: PanelKey, facts: DeviceFacts) -> list[PanelConfig]:
+    """Best first: the widest tile that wastes no columns."""
+    configs = [PanelConfig(1, 256), PanelConfig(3, 128), PanelConfig(1, 128)]
+    return sorted(configs, key=lambda config: round_up(key.columns, config.panels * config.panel_width))
+
+
 def weight_slots(key: StageKey, config: WorkerConfig, facts: DeviceFacts) -> int:
     """How many double blocks of weights fit beside the first stage's other buffers."""
     x_blocks = key.width // 64 // config.parts * _blocks(key.dtype)
-    free = (facts.shared_memory - _BARRIER_BYTES) // BLOCK_BYTES - config.workers * (x_blocks + config.staging)
+    free = (facts.shared_memory - _BARRIER_BYTES) // BLOCK_BYTES - config.workers * config.warps // 4 * (
+        x_blocks + config.staging
+    )
     return free // 2
 
 

@@ -7,8 +7,9 @@ from torch import Tensor
 from trinorm.runtime.device import DeviceFacts
 from trinorm.runtime.gluon import Blocks, DescriptorLaunch
 from trinorm.runtime.sizes import ceil_div
-from trinorm.triangle.configs import WorkerConfig, make_stage_key, weight_slots
+from trinorm.triangle.configs import BLOCK_BYTES, PanelConfig, WorkerConfig, make_stage_key, weight_slots
 from trinorm.triangle.kernels.hopper.finish import FinishShape, finish_hopper_kernel
+from trinorm.triangle.kernels.hopper.multiply import MultiplyShape, multiply_hopper_kernel
 from trinorm.triangle.kernels.hopper.project import ProjectShape, project_hopper_kernel
 from trinorm.triangle.launches import SIDES, named_strides
 from trinorm.triangle.packing import packed_shapes
@@ -18,15 +19,15 @@ from trinorm.triangle.spec import Spec
 _REGISTERS = {1: 255, 2: 248, 3: 168, 4: 128}
 
 
-def pair_blocks(pairs: Tensor) -> Blocks:
-    return Blocks(pairs.shape, pairs.stride(), pairs.dtype, (1, 1, 64, 64))
+def pair_blocks(pairs: Tensor, length: int = 64) -> Blocks:
+    return Blocks(pairs.shape, pairs.stride(), pairs.dtype, (1, 1, length, 64))
 
 
-def plane_blocks(planes: Tensor, channels: int) -> Blocks:
-    """Planes as `[B, I, channels, J]`, so that a block is 64 channels of 64 pairs."""
+def plane_blocks(planes: Tensor, channels: int, length: int = 64) -> Blocks:
+    """Planes as `[B, I, channels, J]`, so that a block is 64 channels of `length` pairs."""
     _, batch, rows, columns = planes.shape
     strides = (rows * columns, columns, batch * rows * columns, 1)
-    return Blocks((batch, rows, channels, columns), strides, planes.dtype, (1, 1, 64, 64))
+    return Blocks((batch, rows, channels, columns), strides, planes.dtype, (1, 1, 64, length))
 
 
 def _matrix_blocks(spec: Spec, shape: tuple[int, int], rows: int) -> Blocks:
@@ -68,31 +69,33 @@ def project(
         workers=config.workers,
         staging=config.staging,
         parts=config.parts,
+        warps=config.warps,
         slots=slots,
         streams=slots < needed,
     )
-    tiles = batch * rows * ceil_div(columns, 64)
-    gate_blocks = None if gates is None else plane_blocks(gates, spec.gate_width)
+    length = 16 * config.warps
+    tiles = batch * rows * ceil_div(columns, length)
+    gate_blocks = None if gates is None else plane_blocks(gates, spec.gate_width, length)
     return DescriptorLaunch(
         project_hopper_kernel,
         _grid(tiles, config, facts),
         facts,
         [
-            pair_blocks(x),
+            pair_blocks(x, length),
             None,
             _matrix_blocks(spec, inputs_shape, 128),
             None,
-            plane_blocks(planes, channels),
+            plane_blocks(planes, channels, length),
             gate_blocks,
         ],
         tiles=tiles,
-        tiles_per_row=ceil_div(columns, 64),
+        tiles_per_row=ceil_div(columns, length),
         padded_rows=rows,
         **named_strides("mask", mask),
         eps=spec.eps,
         S=shape,
-        num_warps=4,
-        maxnreg=_REGISTERS[config.workers + (slots < needed)],
+        num_warps=config.warps,
+        maxnreg=_REGISTERS[config.workers * config.warps // 4 + (slots < needed)],
         launch_pdl=True,
     )
 
@@ -143,5 +146,38 @@ def finish(
         S=shape,
         num_warps=4,
         maxnreg=_REGISTERS[config.workers],
+        launch_pdl=True,
+    )
+
+
+def multiply(
+    spec: Spec, facts: DeviceFacts, config: PanelConfig, left: Tensor, right: Tensor, out: Tensor, scale: float
+) -> DescriptorLaunch:
+    batch, rows, columns = out.shape
+    left_transposed, right_transposed = left.stride(2) != 1, right.stride(2) != 1
+    width = config.panels * config.panel_width
+    # The staging buffer takes four blocks, and the barriers part of one more.
+    slots = (facts.shared_memory // BLOCK_BYTES - 4) // (2 + width // 64)
+    tiles = batch * ceil_div(rows, 128) * ceil_div(columns, width)
+
+    def stored(matrices: Tensor, transposed: bool, height: int, length: int) -> Blocks:
+        matrices, block = (matrices.mT, (1, length, height)) if transposed else (matrices, (1, height, length))
+        return Blocks(matrices.shape, matrices.stride(), matrices.dtype, block)
+
+    return DescriptorLaunch(
+        multiply_hopper_kernel,
+        (min(facts.sm_count, tiles),),
+        facts,
+        [
+            stored(left, left_transposed, 128, 64),
+            stored(right, right_transposed, 64, config.panel_width),
+            stored(out, False, 128, 128),
+        ],
+        tiles=tiles,
+        depth=left.shape[2],
+        scale=scale,
+        S=MultiplyShape(config.panels, config.panel_width, slots, left_transposed, right_transposed, scale != 1),
+        num_warps=8,
+        maxnreg=_REGISTERS[3],
         launch_pdl=True,
     )

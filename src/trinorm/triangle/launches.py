@@ -10,7 +10,7 @@ from trinorm.runtime.sizes import ceil_div
 from trinorm.triangle.configs import MultiplyConfig, TileConfig
 from trinorm.triangle.kernels.finish import finish_kernel
 from trinorm.triangle.kernels.multiply import multiply_kernel
-from trinorm.triangle.kernels.pack import PARTS, ROWS_PER_PROGRAM, pack_kernel
+from trinorm.triangle.kernels.pack import PARTS, pack_kernel
 from trinorm.triangle.kernels.project import project_kernel
 from trinorm.triangle.packing import packed_shapes, padded_widths
 from trinorm.triangle.spec import Spec
@@ -33,9 +33,11 @@ def named_strides(name: str, tensor: Tensor | None) -> dict[str, int]:
 
 def pack(spec: Spec, facts: DeviceFacts) -> Launch:
     width, hidden, gate = padded_widths(spec)
+    # The interpreter pays for each program, and a GPU for the longest one.
+    block_rows = 8 if facts.is_gpu else 64
     return Launch(
         pack_kernel,
-        (max(width, hidden) // ROWS_PER_PROGRAM.value, PARTS),
+        (max(width, hidden) // block_rows, PARTS),
         facts,
         C=spec.width,
         H=spec.hidden,
@@ -46,6 +48,7 @@ def pack(spec: Spec, facts: DeviceFacts) -> Launch:
         HALVES=packed_shapes(spec)[2][1],
         PRECISION=dot_precision(spec, facts),
         RELEASE_NEXT=facts.capability >= 90,
+        BLOCK_ROWS=block_rows,
     )
 
 

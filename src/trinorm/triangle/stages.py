@@ -15,11 +15,13 @@ from trinorm.runtime.plans import PlanCache
 from trinorm.runtime.sizes import round_up
 from trinorm.triangle import tunables
 from trinorm.triangle.backends import launch_module
+from trinorm.triangle.configs import LONGEST_OWN_PRODUCT
 from trinorm.triangle.packing import Packed, new_packed, packed_shapes
 from trinorm.triangle.spec import LENGTH_MULTIPLE, Spec
 from trinorm.triangle.weights import FlatWeights
 
 _launches: PlanCache[Launch] = PlanCache()
+_products: PlanCache[Launch | None] = PlanCache()
 
 
 def batched(x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
@@ -36,6 +38,16 @@ def batched(x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
 
 def layout(tensor: Tensor | None) -> object:
     return None if tensor is None else (tensor.dtype, tensor.stride())
+
+
+def _suits_own_product(*operands: Tensor) -> bool:
+    return operands[2].stride(2) == 1 and all(
+        matrices.numel() > 0
+        and max(matrices.shape[1:]) <= LONGEST_OWN_PRODUCT
+        and sorted(stride % 8 for stride in matrices.stride()) == [0, 0, 1]
+        and 1 in matrices.stride()[1:]
+        for matrices in operands
+    )
 
 
 class Stages:
@@ -77,25 +89,40 @@ class Stages:
 
     def contract(self, a: Tensor, b: Tensor, t: Tensor, incoming: bool, scale: float) -> None:
         """`t = scale * Σk a·b`, for planes of any group of channels."""
-        a, b, t = a.flatten(0, 1), b.flatten(0, 1), t.flatten(0, 1)
-        if incoming:
-            self.multiply(a.mT, b, t, scale)
+        key = (self, incoming, scale, a.shape, b.shape, a.stride(), b.stride(), t.stride())
+        launch = _products.get(key)
+        if launch is None:
+            left, right, out = a.flatten(0, 1), b.flatten(0, 1), t.view(-1, *t.shape[2:])
+            left, right = (left.mT, right) if incoming else (left, right.mT)
+            self.multiply(left, right, out, scale)
+            if (left.data_ptr(), right.data_ptr()) == (a.data_ptr(), b.data_ptr()):
+                # A launch reads only its tensors' addresses, so later calls need not make these views.
+                _products.keep(key, self._product(left, right, out, scale))
         else:
-            self.multiply(a, b.mT, t, scale)
+            launch(a, b, t)
 
     def multiply(self, left: Tensor, right: Tensor, out: Tensor, scale: float = 1.0) -> None:
-        """`out = scale * left @ right` for batches of matrices, in this spec's arithmetic."""
-        if left.dtype != torch.float32:
-            out.baddbmm_(left, right, beta=0, alpha=scale)
-            return
-        # For fp32, cuBLAS would follow the process's TF32 setting and not the call's precision.
-        key = (self, scale, left.shape, out.shape, left.stride(), right.stride(), out.stride())
-        launch = _launches.get(key)
+        """`out = scale * left @ right` for batches of matrices cut from planes, in this spec's arithmetic."""
+        launch = self._product(left, right, out, scale)
         if launch is None:
+            out.baddbmm_(left, right, beta=0, alpha=scale)
+        else:
+            launch(left, right, out)
+
+    def _product(self, left: Tensor, right: Tensor, out: Tensor, scale: float) -> Launch | None:
+        """Our kernel for this product, or None where cuBLAS does it."""
+        key = (self, scale, left.shape, out.shape, left.stride(), right.stride(), out.stride())
+        if key in _products:
+            return _products[key]
+        launch = None
+        if left.dtype == torch.float32:
+            # For fp32, cuBLAS would follow the process's TF32 setting and not the call's precision.
             config = tunables.MULTIPLY.config(tunables.multiply_key(self.spec, left, right), self.facts)
             launch = self._portable.multiply(self.spec, self.facts, config, left, right, out, scale)
-            _launches.keep(key, launch)
-        launch(left, right, out)
+        elif self.backend == "hopper" and _suits_own_product(left, right, out):
+            panels = tunables.MULTIPLY_HOPPER.config(tunables.panel_key(self.spec, left, right), self.facts)
+            launch = self._launches.multiply(self.spec, self.facts, panels, left, right, out, scale)
+        return _products.keep(key, launch)
 
     def finish(self, x: Tensor, t: Tensor, gates: Tensor | None, packed: Packed, y: Tensor, scale: float) -> None:
         """Normalize `t`, which `contract` scaled by `scale`, then gate and project it into `y`. `y` may be `x`."""

@@ -10,7 +10,7 @@ from torch import Tensor
 from trinorm.runtime.device import DeviceFacts
 from trinorm.triangle import reference
 from trinorm.triangle.backends import launch_module
-from trinorm.triangle.configs import MultiplyConfig, MultiplyKey, StageKey
+from trinorm.triangle.configs import MultiplyKey, PanelKey, StageKey
 from trinorm.triangle.packing import Packed, new_packed, packed_shapes
 from trinorm.triangle.spec import Options, Spec
 from trinorm.triangle.weights import NAMES, FlatWeights, expected_shapes, unflatten
@@ -104,14 +104,15 @@ def finish(backend: str, key: StageKey, facts: DeviceFacts) -> Trial[Any]:
     return Trial(prepare, expected, max(tolerance, TOLERANCES[key.arithmetic]))
 
 
-def multiply(key: MultiplyKey, facts: DeviceFacts) -> Trial[MultiplyConfig]:
+def multiply(backend: str, key: MultiplyKey, facts: DeviceFacts) -> Trial[Any]:
     spec = Spec(64, 64, False, 1e-5, False, key.arithmetic, has_bias=False)
-    shape = (64, 512, 512) if facts.is_gpu else (2, 48, 48)
-    left, right, out = (scratch(*shape, dtype=torch.float32, device=facts.device, seed=seed) for seed in range(3))
+    length = key.columns if isinstance(key, PanelKey) else 384
+    shape = (128, length, length) if facts.is_gpu else (2, 48, 48)
+    left, right, out = (scratch(*shape, dtype=spec.dtype, device=facts.device, seed=seed) for seed in range(3))
     left, right = left.mT if key.transposed & 1 else left, right.mT if key.transposed & 2 else right
 
-    def prepare(config: MultiplyConfig) -> Callable[[], list[Tensor]]:
-        launch = launch_module("triton").multiply(spec, facts, config, left, right, out, 1.0)
+    def prepare(config: Any) -> Callable[[], list[Tensor]]:
+        launch = launch_module(backend).multiply(spec, facts, config, left, right, out, 1.0)
 
         def run() -> list[Tensor]:
             launch(left, right, out)

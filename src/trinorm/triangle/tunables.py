@@ -9,10 +9,19 @@ import torch
 from torch import Tensor
 
 from trinorm.runtime.device import DeviceFacts
+from trinorm.runtime.sizes import round_up
 from trinorm.triangle import configs, trials
 from trinorm.triangle.backward import configs as backward_configs
 from trinorm.triangle.backward import trials as backward_trials
-from trinorm.triangle.configs import MultiplyConfig, MultiplyKey, StageKey, TileConfig, WorkerConfig
+from trinorm.triangle.configs import (
+    MultiplyConfig,
+    MultiplyKey,
+    PanelConfig,
+    PanelKey,
+    StageKey,
+    TileConfig,
+    WorkerConfig,
+)
 from trinorm.triangle.spec import Spec
 from trinorm.tuning.tunable import Tunable
 
@@ -28,6 +37,21 @@ def multiply_key(spec: Spec, left: Tensor, right: Tensor) -> MultiplyKey:
     return MultiplyKey(spec.arithmetic, (left.stride(2) != 1) + 2 * (right.stride(2) != 1))
 
 
+def panel_key(spec: Spec, left: Tensor, right: Tensor) -> PanelKey:
+    return PanelKey(spec.arithmetic, multiply_key(spec, left, right).transposed, round_up(right.shape[2], 128))
+
+
+def _column_buckets(key: PanelKey) -> list[PanelKey]:
+    return [dataclasses.replace(key, columns=columns) for columns in range(128, configs.LONGEST_OWN_PRODUCT + 1, 128)]
+
+
+def _panel_keys(widths: Sequence[int] | None, dtype: torch.dtype | None) -> list[PanelKey]:
+    if dtype == torch.float32:
+        return []
+    arithmetic = configs.dtype_name(dtype or torch.bfloat16)
+    return [key for transposed in (0, 1, 2) for key in _column_buckets(PanelKey(arithmetic, transposed, 0))]
+
+
 def _size_buckets(key: StageKey) -> list[StageKey]:
     return [dataclasses.replace(key, large=large) for large in (False, True)]
 
@@ -39,7 +63,7 @@ def stage_keys(stage: str, backend: str, widths: Sequence[int] | None, dtype: to
         forms = [(name, name, "tf32"), (name, name, "ieee")] if backend == "triton" else []
     else:
         forms = [(name, name, name), ("float32", name, name)]
-    shapes = _USUAL_WIDTHS if widths is None else [(-(-width // 64) * 64,) * 2 for width in widths if width <= 1024]
+    shapes = _USUAL_WIDTHS if widths is None else [(round_up(width, 64),) * 2 for width in widths if width <= 1024]
     if backend == "triton" and widths is None:
         shapes = shapes[:1]
     keys = [StageKey(*shape, False, *form, False) for shape in shapes for form in forms]
@@ -90,9 +114,20 @@ MULTIPLY = Tunable(
     config_type=MultiplyConfig,
     heuristic=lambda key, facts: configs.multiply_candidates(key, facts)[0],
     candidates=configs.multiply_candidates,
-    trial=trials.multiply,
+    trial=functools.partial(trials.multiply, "triton"),
     buckets=lambda key: [key],
     keys=_multiply_keys,
+)
+MULTIPLY_HOPPER = Tunable(
+    name="triangle.multiply_hopper",
+    backend="hopper",
+    key_type=PanelKey,
+    config_type=PanelConfig,
+    heuristic=lambda key, facts: configs.panel_candidates(key, facts)[0],
+    candidates=configs.panel_candidates,
+    trial=functools.partial(trials.multiply, "hopper"),
+    buckets=_column_buckets,
+    keys=_panel_keys,
 )
 
 # The portable kernels. The Hopper ones have nothing to choose.
@@ -105,4 +140,10 @@ BACKWARD: dict[str, Tunable[StageKey, TileConfig]] = {
     for stage in ("finish", "project")
 }
 
-TUNABLES: tuple[Tunable[Any, Any], ...] = (*PROJECT.values(), *FINISH.values(), MULTIPLY, *BACKWARD.values())
+TUNABLES: tuple[Tunable[Any, Any], ...] = (
+    *PROJECT.values(),
+    *FINISH.values(),
+    MULTIPLY,
+    MULTIPLY_HOPPER,
+    *BACKWARD.values(),
+)

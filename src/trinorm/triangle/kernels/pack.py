@@ -5,7 +5,6 @@ import triton.language as tl
 
 from trinorm.triangle.kernels.tiles import find_vectors, to_operand, value_row
 
-ROWS_PER_PROGRAM = tl.constexpr(8)
 # Each weight has programs of its own, so that no program waits for memory twice.
 PARTS = 10
 
@@ -43,13 +42,13 @@ def pack_kernel(
     NormOutW, NormOutB, OutW, OutB, OutGateW, OutGateB, Inputs, Output, Vectors,
     C: tl.constexpr, H: tl.constexpr, G: tl.constexpr,
     PADDED_C: tl.constexpr, PADDED_H: tl.constexpr, PADDED_G: tl.constexpr,
-    HALVES: tl.constexpr, PRECISION: tl.constexpr, RELEASE_NEXT: tl.constexpr,
+    HALVES: tl.constexpr, PRECISION: tl.constexpr, RELEASE_NEXT: tl.constexpr, BLOCK_ROWS: tl.constexpr,
 ):  # fmt: skip
     if RELEASE_NEXT:
         # A dependent launch may start now. It waits for this kernel's end before it reads anything.
         tl.inline_asm_elementwise("griddepcontrol.launch_dependents; // $0", "=r", [], tl.int32, False, 1)
     NormIn, NormOut, OutBias, Biases = find_vectors(Vectors, PADDED_C, PADDED_H)
-    row = tl.program_id(0) * ROWS_PER_PROGRAM + tl.arange(0, ROWS_PER_PROGRAM)
+    row = tl.program_id(0) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
     left, right = value_row(0, row, PADDED_H), value_row(1, row, PADDED_H)
     part = tl.program_id(1)
     if part == 0:

@@ -1,8 +1,8 @@
 """Building blocks of the Hopper kernels.
 
-One thread block stays on each multiprocessor. Its *workers*, of one warpgroup each, share the weights in shared memory
-and take tiles of 64 pairs independently, so one's products overlap another's arithmetic. A tile is a tuple of
-64 × 64 *blocks* of channels, held in the register layout that the tensor cores read and write.
+One thread block stays on each multiprocessor. Its *workers*, of one or two warpgroups each, share the weights in shared
+memory and take tiles independently, so one's products overlap another's arithmetic. A tile is 64 pairs for each
+warpgroup: a tuple of *blocks* of 64 channels, held in the register layout that the tensor cores read and write.
 """
 
 from trinorm.runtime.gluon import (
@@ -17,10 +17,28 @@ from trinorm.runtime.gluon import (
     warpgroup_mma,
 )
 
-BLOCK = gl.constexpr(gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, 64, 16]))
-DOUBLE = gl.constexpr(gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, 128, 16]))
+
+@gluon.constexpr_function
+def product_layout(warps, columns):
+    return gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[warps, 1], instr_shape=[16, columns, 16])
+
+
+# The layouts of a worker with one warpgroup.
+BLOCK = gl.constexpr(product_layout(4, 64))
+DOUBLE = gl.constexpr(product_layout(4, 128))
 PAIRS = gl.constexpr(gl.SliceLayout(1, BLOCK.value))
 CHANNELS = gl.constexpr(gl.SliceLayout(0, BLOCK.value))
+
+
+@gluon.jit
+def next_slot(slot, phase, SLOTS: gl.constexpr):
+    wraps = slot == SLOTS - 1
+    return gl.where(wraps, 0, slot + 1), phase ^ wraps
+
+
+@gluon.jit
+def as_block(buffer):
+    return buffer.reshape([buffer.shape[2], buffer.shape[3]])
 
 
 @gluon.jit
@@ -43,7 +61,7 @@ def wait_for_earlier_kernels():
 def locate(tile, rows, tiles_per_row):
     """A tile's batch, row and first column. Past the last tile, loads give zeros and stores do nothing."""
     line = tile // tiles_per_row
-    return line // rows, line % rows, tile % tiles_per_row * 64
+    return line // rows, line % rows, tile % tiles_per_row * (16 * gl.num_warps())
 
 
 @gluon.jit
@@ -79,7 +97,7 @@ def request_planes(Planes, place, first_block, buffers, first_buffer, ready, wan
 def read_pairs(buffers, first, COUNT: gl.constexpr):
     tile = ()
     for index in gl.static_range(COUNT):
-        tile = tile + (buffers.index(first + index).reshape([64, 64]).load(BLOCK),)
+        tile = tile + (as_block(buffers.index(first + index)).load(product_layout(gl.num_warps(), 64)),)
     return tile
 
 
@@ -87,7 +105,7 @@ def read_pairs(buffers, first, COUNT: gl.constexpr):
 def read_planes(buffers, first, COUNT: gl.constexpr):
     tile = ()
     for index in gl.static_range(COUNT):
-        tile = tile + (buffers.index(first + index).reshape([64, 64]).permute((1, 0)).load(BLOCK),)
+        tile = tile + (as_block(buffers.index(first + index)).permute((1, 0)).load(product_layout(gl.num_warps(), 64)),)
     return tile
 
 
@@ -99,9 +117,9 @@ def send(Target, corner, block, staging, worker, sent, TRANSPOSE: gl.constexpr, 
     tma_store_wait(STAGING - 1)
     barrier()
     if TRANSPOSE:
-        buffer.reshape([64, 64]).permute((1, 0)).store(block)
+        as_block(buffer).permute((1, 0)).store(block)
     else:
-        buffer.reshape([64, 64]).store(block)
+        as_block(buffer).store(block)
     fence_async_shared()
     barrier()
     tma_store(Target, corner, buffer)
@@ -110,7 +128,7 @@ def send(Target, corner, block, staging, worker, sent, TRANSPOSE: gl.constexpr, 
 
 @gluon.jit
 def per_channel(Vector):
-    return gl.load(Vector + gl.arange(0, 64, layout=CHANNELS))[None, :]
+    return gl.load(Vector + gl.arange(0, 64, layout=gl.SliceLayout(0, product_layout(gl.num_warps(), 64))))[None, :]
 
 
 @gluon.jit
@@ -182,6 +200,8 @@ def run_workers(function: gl.constexpr, task, S: gl.constexpr):
     """Call `function(task, index, S)` in each of `S.workers` warpgroups."""
     if S.workers == 1:
         work(task, 0, function, S)
+    elif S.workers == 2 and gl.num_warps() == 8:
+        gl.warp_specialize([(work, (task, 0, function, S)), (work, (task, 1, function, S))], [8], [128])
     elif S.workers == 2:
         gl.warp_specialize([(work, (task, 0, function, S)), (work, (task, 1, function, S))], [4], [248])
     elif S.workers == 3:

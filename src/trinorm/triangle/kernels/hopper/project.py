@@ -19,8 +19,9 @@ from trinorm.runtime.gluon import (
     warpgroup_mma_wait,
 )
 from trinorm.triangle.kernels.hopper.blocks import (
-    BLOCK,
     DOUBLE,
+    next_slot,
+    product_layout,
     PAIRS,
     claim_tile,
     locate,
@@ -52,6 +53,7 @@ class ProjectShape(Constants):
     has_bias: bool
     has_mask: bool
     workers: int
+    warps: int
     staging: int
     parts: int
     slots: int
@@ -74,19 +76,14 @@ def stream_weights(Inputs, weights, full, empty, tiles, S: gl.constexpr):
             mbarrier.wait(empty.index(slot), phase)
             mbarrier.expect(full.index(slot), Inputs.block_type.nbytes)
             request_weights(Inputs, step, weights.index(slot), full.index(slot), S)
-            slot, phase = next_slot(slot, phase, S)
-
-
-@gluon.jit
-def next_slot(slot, phase, S: gl.constexpr):
-    wraps = slot == S.slots - 1
-    return gl.where(wraps, 0, slot + 1), phase ^ wraps
+            slot, phase = next_slot(slot, phase, S.slots)
 
 
 @gluon.jit
 def multiply_group(z, weights, full, empty, group, slot, phase, S: gl.constexpr):
     """Both halves of a group's product, and the ring's new position."""
-    total = gl.zeros([64, 128], gl.float32, DOUBLE)
+    BLOCK: gl.constexpr = product_layout(S.warps, 64)
+    total = gl.zeros([16 * S.warps, 128], gl.float32, product_layout(S.warps, 128))
     if S.streams:
         previous = slot
         for index in gl.static_range(S.x_blocks):
@@ -98,12 +95,12 @@ def multiply_group(z, weights, full, empty, group, slot, phase, S: gl.constexpr)
                 warpgroup_mma_wait(1, deps=[z[index - 1]])
                 mbarrier.arrive(empty.index(previous))
             previous = slot
-            slot, phase = next_slot(slot, phase, S)
+            slot, phase = next_slot(slot, phase, S.slots)
         total = warpgroup_mma_wait(0, deps=[total])
         mbarrier.arrive(empty.index(previous))
     else:
         total = warpgroup_mma_wait(0, deps=[start_linear(z, weights, group * S.x_blocks, total)])
-    low, high = total.reshape([64, 2, 64]).permute((0, 2, 1)).split()
+    low, high = total.reshape([16 * S.warps, 2, 64]).permute((0, 2, 1)).split()
     return (
         gl.convert_layout(low, BLOCK, assert_trivial=True),
         gl.convert_layout(high, BLOCK, assert_trivial=True),
@@ -175,7 +172,7 @@ def project_worker(arguments, worker: gl.constexpr, S: gl.constexpr):
             tile = claim_tile(Vectors + S.counter_offset, tiles, stride)
         elif S.dynamic == 0:
             tile += stride
-        column = start + gl.arange(0, 64, layout=PAIRS)
+        column = start + gl.arange(0, 16 * S.warps, layout=gl.SliceLayout(1, product_layout(S.warps, 64)))
         inside = (batch < X.shape[0]) & (row < X.shape[1]) & (column < X.shape[2])
         if S.has_mask:
             offset = batch.to(gl.int64) * mask_batch + row.to(gl.int64) * mask_row + column.to(gl.int64) * mask_column
@@ -193,13 +190,22 @@ def project_worker(arguments, worker: gl.constexpr, S: gl.constexpr):
         x_phase ^= 1
         # Padding must become zero, and with eps = 0 its empty rows would become NaN.
         row_eps = gl.where(inside, eps, 1.0)
+        if S.dynamic != 2:
+            place = locate(tile, padded_rows, tiles_per_row)
         if S.dynamic == 2:
-            tile = claim_tile(Vectors + S.counter_offset, tiles, stride)
-        place = locate(tile, padded_rows, tiles_per_row)
-        if S.x_blocks <= 4:
+            thread = gl.arange(0, 32 * S.warps, layout=gl.BlockedLayout([1], [32], [S.warps], [0]))
+            Counter = (Vectors + S.counter_offset).to(gl.pointer_type(gl.int32)) + 0 * thread
+            tickets = gl.atomic_add(Counter, 0 * thread + 1, mask=thread == 0, sem="relaxed")
+            x = x + read_pairs(x_buffers, worker * PART, PART)
+            z = normalize(x, Vectors + S.norm_offset, row_eps, Planes.dtype, product_layout(S.warps, 128))
+            gl.store(Counter, 0, mask=(thread == 0) & (tickets == tiles - 1))
+            tile = stride + gl.max(gl.where(thread == 0, tickets, 0), 0)
+            place = locate(tile, padded_rows, tiles_per_row)
+            request_part(X, place, 0, x_buffers, worker, ready, tile < end, S)
+        elif S.x_blocks <= 4:
             x = x + read_pairs(x_buffers, worker * PART, PART)
             request_part(X, place, 0, x_buffers, worker, ready, tile < end, S)
-            z = normalize(x, Vectors + S.norm_offset, row_eps, Planes.dtype, DOUBLE)
+            z = normalize(x, Vectors + S.norm_offset, row_eps, Planes.dtype, product_layout(S.warps, 128))
         else:
             z = normalize_wide(
                 x, x_buffers, worker * PART, ready, x_phase ^ 1, Vectors + S.norm_offset, row_eps, Planes.dtype, S
@@ -234,8 +240,10 @@ def project_hopper_kernel(
     tiles, tiles_per_row, padded_rows, mask_batch, mask_row, mask_column, eps, S: gl.constexpr,
 ):  # fmt: skip
     weights = gl.allocate_shared_memory(Inputs.dtype, [S.slots, 128, 64], Inputs.layout)
-    x_buffers = gl.allocate_shared_memory(X.dtype, [S.workers * S.x_blocks // S.parts, 1, 1, 64, 64], X.layout)
-    staging = gl.allocate_shared_memory(Planes.dtype, [S.workers * S.staging, 1, 1, 64, 64], Planes.layout)
+    x_buffers = gl.allocate_shared_memory(
+        X.dtype, [S.workers * S.x_blocks // S.parts, 1, 1, 16 * S.warps, 64], X.layout
+    )
+    staging = gl.allocate_shared_memory(Planes.dtype, [S.workers * S.staging, 1, 1, 64, 16 * S.warps], Planes.layout)
     full = new_barriers(S.slots if S.streams else 1, 1)
     empty = new_barriers(S.slots if S.streams else 1, S.workers)
     x_barriers = new_barriers(S.workers, 1)
