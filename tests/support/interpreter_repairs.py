@@ -51,3 +51,22 @@ Builder.binary_op = binary
 Builder.create_dot = lambda self, a, b, *rest: _dot(self, widen(a), widen(b), *rest)
 Builder.get_bf16 = lambda self, value: narrow([value])
 interpreter._patch_lang_tensor = patch_tensor
+
+_patch_language, _launch = interpreter._patch_lang, interpreter.GridExecutor.__call__
+_patched_modules = set()
+
+
+def patch_language_once(function):
+    """The interpreter patches the language again at each call of a jit helper, which takes half of its time."""
+    if function.__module__ not in _patched_modules:
+        _patched_modules.add(function.__module__)
+        return _patch_language(function)
+
+
+def launch(self, *arguments, **keywords):
+    _patched_modules.clear()
+    return _launch(self, *arguments, **keywords)
+
+
+interpreter._patch_lang = patch_language_once
+interpreter.GridExecutor.__call__ = launch

@@ -22,17 +22,17 @@ from trinorm.triangle.backward.plan import backward
 from trinorm.triangle.spec import LENGTH_MULTIPLE, OPERAND_DTYPES, Options, resolve_arithmetic
 from trinorm.triangle.weights import NAMES, FlatWeights, unflatten
 
-_SIGNATURE = (
-    "Tensor? mask, Tensor?[] weights, bool incoming, bool gate_before, float eps, bool add_input, str arithmetic, "
-    "ScalarType out_dtype, bool low_memory"
+_OPTIONS = (
+    "bool incoming, bool gate_before, float eps, bool add_input, str arithmetic, ScalarType out_dtype, bool low_memory"
 )
+_SIGNATURE = f"Tensor? mask, Tensor?[] weights, {_OPTIONS}"
 
 
 def update(x: Tensor, mask: Tensor | None, weights: FlatWeights, options: Options) -> Tensor:
     tensors = (x, mask, *weights)
     if needs_reference():
         return reference.triangle_multiply(x, mask, weights, options)
-    if _needs_gradient(tensors):
+    if needs_gradient(tensors):
         return _update_for_training(x, mask, weights, options)
     if _can_launch_directly(tensors):
         return plan.forward(x, mask, weights, options)
@@ -41,9 +41,7 @@ def update(x: Tensor, mask: Tensor | None, weights: FlatWeights, options: Option
 
 def update_in_place(x: Tensor, mask: Tensor | None, weights: FlatWeights, options: Options) -> Tensor:
     tensors = (x, mask, *weights)
-    if _needs_gradient(tensors):
-        name = next(n for n, t in zip(("x", "mask", *NAMES), tensors, strict=True) if t is not None and t.requires_grad)
-        raise RuntimeError(f"inplace=True gives no gradients, but {name} requires one; call it under torch.no_grad()")
+    refuse_gradients(tensors)
     if needs_reference():
         return x.copy_(reference.triangle_multiply(x, mask, weights, options))
     if _can_launch_directly(tensors):
@@ -51,6 +49,13 @@ def update_in_place(x: Tensor, mask: Tensor | None, weights: FlatWeights, option
     else:
         _update_in_place_op(x, mask, weights, *options)
     return x
+
+
+def refuse_gradients(tensors: FlatWeights) -> None:
+    """For an in-place call on x, the mask and the weights."""
+    if needs_gradient(tensors):
+        name = next(n for n, t in zip(("x", "mask", *NAMES), tensors, strict=True) if t is not None and t.requires_grad)
+        raise RuntimeError(f"inplace=True gives no gradients, but {name} requires one; call it under torch.no_grad()")
 
 
 def _update_for_training(x: Tensor, mask: Tensor | None, weights: FlatWeights, options: Options) -> Tensor:
@@ -62,25 +67,32 @@ def _update_for_training(x: Tensor, mask: Tensor | None, weights: FlatWeights, o
         if not options.low_memory and plan.route(x, plan.describe(x, weights, options)).backend == "torch":
             return reference.triangle_multiply(x, mask, weights, options)
         return _Update.apply(options, x, mask, *weights)
-    if options.low_memory or x.dtype == torch.float64 or not (x.is_cuda or is_interpreting()):
-        return _update_op(x, mask, weights, *options)
-    return _update_keeping_op(x, mask, weights, *options)[0]
+    if x.dtype == torch.float64 or not (x.is_cuda or is_interpreting()):
+        options = options._replace(low_memory=True)  # only kernels have a use for kept planes
+    return _training_op(x, mask, *weights, *options)[0]
 
 
 def _reference(options: Options, x: Tensor, mask: Tensor | None, *weights: Tensor | None) -> Tensor:
     return reference.triangle_multiply(x, mask, weights, options)
 
 
+def _forward_keeping(
+    x: Tensor, mask: Tensor | None, weights: FlatWeights, options: Options
+) -> tuple[Tensor, list[Tensor]]:
+    kept: list[Tensor] = []
+    # The backward pass needs whole planes anyway, so working through blocks would save nothing.
+    y = plan.forward(x, mask, weights, options._replace(low_memory=False), kept=None if options.low_memory else kept)
+    # Autograd forbids changing a function's result in place if that is a view.
+    return y if y._base is None else y.detach(), kept
+
+
 class _Update(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, options: Options, x: Tensor, mask: Tensor | None, *weights: Tensor | None) -> Tensor:
-        kept: list[Tensor] = []
-        ctx.options = options._replace(arithmetic=resolve_arithmetic(options.arithmetic, x.device), low_memory=False)
-        # The backward pass needs whole planes anyway, so working through blocks would save nothing.
-        y = plan.forward(x, mask, weights, ctx.options, kept=None if options.low_memory else kept)
+        ctx.options = options._replace(arithmetic=resolve_arithmetic(options.arithmetic, x.device))
+        y, kept = _forward_keeping(x, mask, weights, ctx.options)
         ctx.save_for_backward(x, mask, *weights, *kept)
-        # Autograd forbids changing a function's result in place if that is a view.
-        return y if y._base is None else y.detach()
+        return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
@@ -95,14 +107,13 @@ def _gradients(ctx: Any, dy: Tensor, wanted: Sequence[bool]) -> Sequence[Tensor 
     if torch.is_grad_enabled() or needs_reference() or is_legacy_batchedtensor(dy):
         return reference.gradients(dy, x, mask, weights, ctx.options, wanted)
     if _can_launch_directly((dy, x, mask, *weights)):
-        if isinstance(ctx, _Update._backward_cls):
-            ctx.maybe_clear_saved_tensors()  # does nothing under retain_graph=True
+        ctx.maybe_clear_saved_tensors()  # does nothing under retain_graph=True
         return backward(dy, x, mask, weights, kept, ctx.options, wanted)
     results = iter(_backward_op(dy, kept, list(wanted), x, mask, weights, *ctx.options))
     return [next(results) if want else None for want in wanted]
 
 
-def _needs_gradient(tensors: FlatWeights) -> bool:
+def needs_gradient(tensors: FlatWeights) -> bool:
     return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
 
 
@@ -122,24 +133,33 @@ def _(x: Tensor, mask: Tensor | None, weights: FlatWeights, *options: object) ->
 
 
 @torch.library.custom_op(
-    "trinorm::triangle_multiply_keeping",
+    "trinorm::triangle_multiply_training",
     mutates_args=(),
-    schema=f"(Tensor x, {_SIGNATURE}) -> (Tensor, Tensor, Tensor)",
+    # Autograd overlooks the tensors in a list that also holds None, so here each weight is an argument.
+    schema=f"(Tensor x, Tensor? mask, Tensor? {', Tensor? '.join(NAMES)}, {_OPTIONS}) -> (Tensor, Tensor, Tensor)",
 )
-def _update_keeping_op(x: Tensor, mask: Tensor | None, weights: FlatWeights, *options: object) -> tuple[Tensor, ...]:
-    """The update, and the planes `ab` and `t` for the backward pass."""
-    kept: list[Tensor] = []
-    y = plan.forward(x, mask, weights, Options._make(options), kept=kept)
-    return y, *(kept or _reference_planes(x, mask, weights, Options._make(options)))
+def _training_op(*arguments: Any) -> tuple[Tensor, ...]:
+    """The update, and the planes `ab` and `t` for the backward pass. With `low_memory`, those are empty."""
+    x, mask, weights, options = _unpack(arguments)
+    y, kept = _forward_keeping(x, mask, weights, options)
+    if options.low_memory:
+        return y, y.new_empty(0), y.new_empty(0)
+    return y, *(kept or _reference_planes(x, mask, weights, options))
 
 
-@_update_keeping_op.register_fake
-def _(x: Tensor, mask: Tensor | None, weights: Any, *fields: object) -> tuple[Tensor, ...]:
-    options = Options._make(fields)
+@_training_op.register_fake
+def _(*arguments: Any) -> tuple[Tensor, ...]:
+    x, _, weights, options = _unpack(arguments)
+    y = x.new_empty(x.shape, dtype=options.out_dtype)
+    if options.low_memory:
+        return y, y.new_empty(0), y.new_empty(0)
     batch, padded = math.prod(x.shape[:-3]), round_up(x.shape[-2], LENGTH_MULTIPLE)
     hidden, dtype = unflatten(weights).left_weight.shape[0], OPERAND_DTYPES.get(options.arithmetic, torch.float32)
-    ab, t = (x.new_empty((sides * hidden, batch, padded, padded), dtype=dtype) for sides in (2, 1))
-    return x.new_empty(x.shape, dtype=options.out_dtype), ab, t
+    return y, *(x.new_empty((sides * hidden, batch, padded, padded), dtype=dtype) for sides in (2, 1))
+
+
+def _unpack(arguments: Sequence[Any]) -> tuple[Tensor, Tensor | None, FlatWeights, Options]:
+    return arguments[0], arguments[1], arguments[2 : 2 + len(NAMES)], Options._make(arguments[2 + len(NAMES) :])
 
 
 def _reference_planes(x: Tensor, mask: Tensor | None, weights: FlatWeights, options: Options) -> list[Tensor]:
@@ -171,23 +191,21 @@ def _(dy: Tensor, kept: Any, wanted: list[bool], x: Tensor, mask: Any, weights: 
     return [tensor.new_empty(tensor.shape) for tensor, want in zip((x, *weights), wanted, strict=True) if want]
 
 
-def _save_for_operator(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-    x, mask, weights, *options = inputs
-    kept = output[1:] if isinstance(output, tuple) else ()
-    ctx.mark_non_differentiable(*kept)
+def _save_for_operator(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+    x, mask, weights, ctx.options = _unpack(inputs)
+    ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(x, mask, *weights, *kept)
-    ctx.options = Options._make(options)
-    ctx.wanted = [tensor is not None and tensor.requires_grad for tensor in (x, *weights)]
+    ctx.save_for_backward(x, mask, *weights, *(() if ctx.options.low_memory else output[1:]))
 
 
 def _operator_backward(ctx: Any, dy: Tensor | None, *_: Any) -> tuple[Any, ...]:
-    dx, *others = [None] * len(ctx.wanted) if dy is None else _gradients(ctx, dy, ctx.wanted)
-    return dx, None, others, *(None for _ in Options._fields)
+    needed = ctx.needs_input_grad
+    wanted = (needed[0], *needed[2 : 2 + len(NAMES)])
+    dx, *others = [None] * len(wanted) if dy is None else _gradients(ctx, dy, wanted)
+    return dx, None, *others, *(None for _ in Options._fields)
 
 
-_update_op.register_autograd(_operator_backward, setup_context=_save_for_operator)
-_update_keeping_op.register_autograd(_operator_backward, setup_context=_save_for_operator)
+_training_op.register_autograd(_operator_backward, setup_context=_save_for_operator)
 
 
 @torch.library.custom_op(

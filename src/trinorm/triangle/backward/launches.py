@@ -26,7 +26,7 @@ ROUND_BYTES = (48 << 20, 512 << 20)
 
 
 class _Rounds:
-    """A stage's kernel, and after each round of it the products of `(left, right)` operand buffers, by their indices."""
+    """A stage's kernel, and after each round the products of operand buffers, given as pairs of indices."""
 
     def __init__(
         self,
@@ -106,7 +106,7 @@ def finish(
     spec: Spec, facts: DeviceFacts, config: TileConfig, x: Tensor, t: Tensor, dy: Tensor, scale: float, summing: bool
 ) -> Callable[..., Sums]:
     width, hidden, gate = padded_widths(spec)
-    _, batch, rows, columns = t.shape
+    batch, rows, columns = *x.shape[:2], t.shape[3]
     rounds = _Rounds(
         finish_backward_kernel,
         spec,
@@ -126,6 +126,8 @@ def finish(
     )
 
     def run(x: Tensor, t: Tensor, dy: Tensor, packed: Packed, dt: Tensor, dz: Tensor) -> Sums:
+        if rows < dt.shape[2]:
+            dt[:, :, rows:].zero_()
         results = rounds(x, t, dy, *packed, dt, dz)
         return sums.name_finish_sums(spec, *results) if summing else {}
 

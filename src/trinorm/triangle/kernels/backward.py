@@ -123,8 +123,8 @@ def finish_backward_kernel(
     PADDED_G: tl.constexpr = PADDED_H if GATE_BEFORE else PADDED_C
     NormIn, NormOut, OutBias, Biases = find_vectors(Vectors, PADDED_C, PADDED_H)
     GateWeights, GateBias = Inputs + 4 * PADDED_H * PADDED_C, Biases + 4 * PADDED_H
-    batch, row, column, slot = locate_from(first_tile, padded_rows, padded_columns, BLOCK_PAIRS)
-    inside, stored = (row < rows) & (column < columns), column < padded_columns
+    batch, row, column, slot = locate_from(first_tile, rows, padded_columns, BLOCK_PAIRS)
+    inside, stored = column < columns, column < padded_columns
     position = ((batch * padded_rows + row) * padded_columns + column)[:, None]
     X += (batch * x_batch + row * x_row + column * x_column)[:, None]
     DY += (batch * dy_batch + row * dy_row + column * dy_column)[:, None]
