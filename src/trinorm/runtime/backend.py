@@ -16,6 +16,10 @@ Runner = Callable[..., Any]
 # Either a function that plans the call and returns its runner, or the reason why this back end cannot serve it.
 Offer = Callable[[], Runner] | str
 
+# Every call asks for the back end, and `os.environ` takes 0.7 µs to find that a name is missing from this dictionary.
+_ENVIRONMENT = os.environ._data  # type: ignore[attr-defined]
+_BACKEND_KEY = os.environ.encodekey("TRINORM_BACKEND")
+
 _warned: set[tuple[str, str]] = set()
 _collectors: list[list["Route"]] = []
 
@@ -26,6 +30,8 @@ class KernelUnavailable(RuntimeError):
 
 def requested_backend() -> str:
     """The value of TRINORM_BACKEND. It belongs in the key of every cached plan."""
+    if _BACKEND_KEY not in _ENVIRONMENT:
+        return "auto"
     name = os.environ.get("TRINORM_BACKEND") or "auto"
     if name != "auto" and name not in BACKENDS:
         raise ValueError(f"TRINORM_BACKEND is {name!r}, expected one of auto, {', '.join(BACKENDS)}")

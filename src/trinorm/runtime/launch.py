@@ -2,12 +2,13 @@
 
 import contextlib
 import threading
+import types
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
-from trinorm.runtime.backend import KernelUnavailable, is_interpreting
+from trinorm.runtime.backend import KernelUnavailable, is_interpreting, triton_version
 from trinorm.runtime.device import DeviceFacts
 
 Record = tuple["Launch", tuple[Any, ...]]
@@ -53,16 +54,16 @@ class Launch:
 
     def __call__(self, *pointers: Any) -> None:
         if self._run is not None and not _watchers and torch._C._cuda_getDevice() == self._device:
-            addresses = []
+            arguments = [*self.grid, torch._C._cuda_getCurrentRawStream(self._device), *self._head]
             low_bits = 0
             for pointer in pointers:
-                if isinstance(pointer, torch.Tensor):
+                if pointer is not None and isinstance(pointer, torch.Tensor):
                     pointer = pointer.data_ptr()
                     low_bits |= pointer
-                addresses.append(pointer)
+                arguments.append(pointer)
             if not low_bits & 15:
-                stream = torch._C._cuda_getCurrentRawStream(self._device)
-                self._run(*self.grid, stream, *self._head, *addresses, *self._tail)
+                arguments += self._tail
+                self._run(*arguments)
                 return
         self._launch_through_triton(pointers)
 
@@ -92,4 +93,13 @@ class Launch:
         aligned = all(pointer.data_ptr() % 16 == 0 for pointer in pointers if isinstance(pointer, torch.Tensor))
         # Triton's AMD back end also specializes on the size of each tensor's storage.
         if aligned and not self.facts.is_amd:
+            run, head = _unwrapped(run, head)
             self._head, self._tail, self._run = head, tail, run
+
+
+def _unwrapped(launcher: Any, head: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]:
+    """Triton 3.6's C launcher, where the Python around it has no scratch memory or descriptors to prepare."""
+    is_bare = str(triton_version()).startswith("3.6.") and isinstance(launcher.launch, types.BuiltinFunctionType)
+    if not is_bare or launcher.global_scratch_size or launcher.profile_scratch_size:
+        return launcher, head
+    return launcher.launch, (head[0], launcher.launch_cooperative_grid, launcher.launch_pdl, None, None, *head[1:])
