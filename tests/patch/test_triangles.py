@@ -114,6 +114,19 @@ def test_calls_that_are_not_for_a_kernel_behave_as_before(x, device):
         assert torch.equal(patched(x), update(x))
 
 
+def test_weights_stored_in_eight_bits_keep_the_own_forward(x, device):
+    class Casting(nn.Linear):
+        def forward(self, z):
+            return nn.functional.linear(z, self.weight.to(z.dtype))
+
+    patched, report = with_patched_copy(update := with_child("a", Casting(16, 8, bias=False)).to(device))
+    assert "" in report.switched
+    for each in (patched, update):
+        each.a.to(torch.float8_e4m3fn)
+    with torch.no_grad(), ours():
+        assert torch.equal(patched(x), update(x))
+
+
 @pytest.mark.parametrize("compiled", [False, True])
 def test_a_module_that_opts_out_of_autocast_keeps_its_dtype(x, device, compiled):
     def forward(module, x, mask=None):

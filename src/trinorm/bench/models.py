@@ -157,13 +157,15 @@ def _joined(tensors: Sequence[Tensor]) -> Tensor:
 def _cases(scale: Scale) -> Iterator[Case]:
     tiny, full = scale == "tiny", scale == "full"
     case = partial(Case, clocks=("wall",))
-    if find_spec("boltz"):
+    # With neither package there is nothing to measure, and the run should fail with their names.
+    packages = [package for package in _PACKAGES if find_spec(package)] or list(_PACKAGES)
+    if "boltz" in packages:
         crop, width = (8, 16) if tiny else (384, 128)
         variants = [(crop, False, False), (1024, False, False), (crop, True, False), (crop, False, True)]
         for length, training, compiles in variants if full else variants[::2]:
             name = f"Boltz layer, N = {length}, {'training' if training else 'inference'}{', compiled' * compiles}"
             yield case(name, partial(_pairformer, length=length, width=width, training=training, compiles=compiles))
-    if find_spec("transformers"):
+    if "transformers" in packages:
         sizes, length = (_TINY_LLAMA, 8) if tiny else (_LLAMA, 2048)
         for compiles in (False, True) if full else (False,):
             name = f"Llama, 4 × {length} tokens, training{', compiled' * compiles}"

@@ -119,7 +119,7 @@ def _recogniser(module: nn.Module) -> tuple[Callable[[nn.Module, Probe], Recipe]
 def _judge(
     module: nn.Module, recognise: Callable[[nn.Module, Probe], Recipe], verdicts: dict[Hashable, Recipe | str]
 ) -> Recipe | str:
-    if getattr(type(module).forward, "__module__", "").startswith("trinorm."):
+    if str(getattr(type(module).forward, "__module__", None)).startswith("trinorm."):
         return "it already runs on trinorm's kernels"
     if "forward" in vars(module):
         # Such a wrapper calls whichever forward the module had when it was set.

@@ -13,6 +13,7 @@ from trinorm.patch.recipe import Kind, Recipe, autocast_dtype
 from trinorm.runtime.tracing import PLAIN_TYPES
 from trinorm.triangle import reference
 from trinorm.triangle.api import triangle_multiply
+from trinorm.triangle.checks import FLOAT_DTYPES
 from trinorm.triangle.spec import Options
 from trinorm.triangle.weights import TriangleWeights, flatten
 
@@ -123,7 +124,9 @@ class TriangleRecipe(Recipe):
 
     def observe(self, module: nn.Module, kind: Kind) -> bool:
         """Whether the module's result has the dtype that `triangle_multiply` gives."""
-        device, autocast, dtype, mask_dtype, *_ = kind
+        device, autocast, dtype, mask_dtype, *weight_dtypes = kind
+        if not {dtype, *weight_dtypes} <= {*FLOAT_DTYPES, None}:
+            return False
         probe = Probe(device)
         x = probe.normal(1, 3, 3, self.width).to(dtype)
         mask = None if mask_dtype is None else torch.ones(1, 3, 3, dtype=mask_dtype, device=device)
@@ -152,7 +155,7 @@ class TriangleRecipe(Recipe):
         """Every argument by name. None if the call is malformed, or sets an argument whose effect is unknown."""
         if len(args) > len(self.arguments) or any(name not in self.arguments[len(args) :] for name in kwargs):
             return None
-        given = {**self.defaults, **dict(zip(self.arguments, args, strict=False)), **kwargs}
+        given = {**self.defaults, **dict(zip(self.arguments[: len(args)], args, strict=True)), **kwargs}
         if len(given) != len(self.arguments):
             return None
         if any(name not in FLAGS and given[name] is not self.defaults[name] for name in self.arguments[2:]):
