@@ -3,7 +3,9 @@
 import torch
 from torch._C import _are_functorch_transforms_active, _get_tracing_state, _len_torch_dispatch_stack
 
-PLAIN_TYPES = frozenset({torch.Tensor, torch.nn.Parameter, type(None)})
+# A tuple, because the compiler of torch 2.7 cannot look a class up in a set.
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter, type(None))
+are_plain_types = frozenset(PLAIN_TYPES).issuperset
 
 
 def is_traced() -> bool:

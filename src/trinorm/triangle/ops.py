@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 from trinorm.runtime.backend import is_interpreting
 from trinorm.runtime.sizes import round_up
-from trinorm.runtime.tracing import PLAIN_TYPES, is_traced, needs_reference
+from trinorm.runtime.tracing import are_plain_types, is_traced, needs_reference
 from trinorm.triangle import plan, reference
 from trinorm.triangle.backward.plan import backward
 from trinorm.triangle.spec import LENGTH_MULTIPLE, OPERAND_DTYPES, Options, resolve_arithmetic
@@ -119,7 +119,7 @@ def needs_gradient(tensors: FlatWeights) -> bool:
 
 def _can_launch_directly(tensors: FlatWeights) -> bool:
     # A custom operator costs more host time than the kernels of a small call take.
-    return not is_traced() and PLAIN_TYPES.issuperset(map(type, tensors))
+    return not is_traced() and are_plain_types(map(type, tensors))
 
 
 @torch.library.custom_op("trinorm::triangle_multiply", mutates_args=(), schema=f"(Tensor x, {_SIGNATURE}) -> Tensor")
