@@ -35,19 +35,16 @@ def kernels_of(run):
     return {launch.name for launch, _ in records}
 
 
-def tuned_work(tunable, facts, chance):
-    """Some usual keys, and one for each kernel that those do not reach."""
-    keys, reached = list(tunable.keys(None, None)), set()
-    for index, key in enumerate(chance.sample(keys, len(keys))):
-        run = partial(trial, tunable, key, facts)
-        if (new := kernels_of(run) - reached) or index < 2:
+def sample(runs, count, chance, reached):
+    """`count` of these named functions, and any other that launches a kernel which none has reached yet."""
+    for index, (name, run) in enumerate(chance.sample(runs, len(runs))):
+        if (new := kernels_of(run) - reached) or index < count:
             reached |= new
-            yield f"{tunable.name} {key} {tunable.config(key, facts)}", run
+            yield name, run
 
 
-def awkward_work(tunable, facts, chance):
-    key = chance.choice(tunable.keys(*chance.choice(AWKWARD)) or tunable.keys(None, None))
-    return f"{tunable.name} {key} {tunable.config(key, facts)}", partial(trial, tunable, key, facts)
+def trials(tunable, keys, facts):
+    return [(f"{tunable.name} {key} {tunable.config(key, facts)}", partial(trial, tunable, key, facts)) for key in keys]
 
 
 def triangle_call(length, c, h, dtype, mask_dtype, *, bias, training, **options):
@@ -113,13 +110,14 @@ CALLS = (
 
 def work(facts, seed):
     """Each piece of work: its name, the function that launches it, and whether its kernels must not spill."""
-    chance = random.Random(f"{seed} {facts.arch}")
+    chance, reached, is_tuned = random.Random(f"{seed} {facts.arch}"), set(), facts.arch == TUNED_ARCH
     for tunable in usable(all_tunables(), facts):
-        if facts.arch == TUNED_ARCH:
-            yield from ((*piece, True) for piece in tuned_work(tunable, facts, chance))
-        yield *awkward_work(tunable, facts, chance), False
-    for call in CALLS if facts.arch == TUNED_ARCH else (CALLS[0], chance.choice(CALLS[1:])):
-        yield f"{call.func.__name__} {call.args} {call.keywords}", call, False
+        keys = tunable.keys(None, None)
+        if not is_tuned:
+            keys = [chance.choice(tunable.keys(*chance.choice(AWKWARD)) or keys)]
+        yield from ((*piece, is_tuned) for piece in sample(trials(tunable, keys, facts), 2, chance, reached))
+    calls = [(f"{call.func.__name__} {call.args} {call.keywords}", call) for call in CALLS]
+    yield from ((*piece, False) for piece in sample(calls, 2 if is_tuned else 0, chance, reached))
 
 
 def entry_points():

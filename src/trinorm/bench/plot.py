@@ -60,6 +60,8 @@ def _draw_curves(axes: Any, sweep: dict[int, Row], quantity: str, colours: dict[
     if not axes.lines:
         return
     axes.set_xscale("log", base=2)
+    if max(sweep) <= 8 * min(sweep):
+        axes.xaxis.set_major_locator(LogLocator(base=2, subs=(1, 1.5)))
     axes.set_yscale(scale)
     if scale == "log":
         axes.yaxis.set_major_locator(LogLocator(subs=(1, 3)))
