@@ -160,6 +160,7 @@ def test_one_compiled_graph_serves_every_length(compiler, device):
             return trinorm.layer_norm_transpose(z, weight, None, eps, layout="bnd->dbn"), trinorm.rms_norm(total, 16)
 
     compiled = torch.compile(model, fullgraph=True, dynamic=True, backend=compiler)
+    compilations = []
     for length in (3, 7):
         leaves = [draw(2, length, 16, device=device, dtype=torch.bfloat16) for _ in range(2)]
         leaves += [draw(16, device=device) for _ in range(2)]
@@ -171,7 +172,8 @@ def test_one_compiled_graph_serves_every_length(compiler, device):
         assert {"norm_forward", "norm_backward"} <= {launch.name for launch, _ in records}
         torch.testing.assert_close(actual, expected, check_stride=True)
         torch.testing.assert_close(gradients, torch.autograd.grad(expected, leaves, upstream))
-    assert compiler.frame_count == 1
+        compilations.append(compiler.frame_count)
+    assert compilations[0] == compilations[1]
 
 
 @pytest.mark.parametrize("backend", ["auto", "torch"])

@@ -54,7 +54,7 @@ def test_new_lengths_need_few_keys_and_compilations(width):
 
 
 @pytest.mark.parametrize("tunable", TUNABLES, ids=lambda tunable: tunable.name)
-@pytest.mark.parametrize("form", [(True, True, False), (False, False, False), (True, False, True)], ids=str)
+@pytest.mark.parametrize("form", [(True, True, "neither"), (False, False, "input"), (True, False, "output")], ids=str)
 def test_a_trial_agrees_with_its_expectation(tunable, form, device):
     key, facts = NormKey(64, "bfloat16", *form, "small"), device_facts(device)
     trial = tunable.trial(key, facts)

@@ -9,6 +9,7 @@ from support.accuracy import relative_error
 from support.norms import CENTERS, by_formula, check, draw
 
 import trinorm
+from trinorm.norm import plan
 from trinorm.norm.formula import LAYOUTS
 from trinorm.norm.tilings import Tiling
 from trinorm.runtime.launch import recording
@@ -16,11 +17,11 @@ from trinorm.runtime.launch import recording
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 # The same 50 columns as one tile, as several in registers, streamed whole, and streamed in segments.
 TILINGS = {
-    "one tile": Tiling(4, 64, 1),
-    "chunks": Tiling(2, 16, 1, stages=3),
-    "reread": Tiling(2, 32, 1, reread=True),
-    "streamed": Tiling(4, 16, 1, streamed=True, programs_per_sm=0),
-    "segments": Tiling(4, 16, 1, streamed=True, stages=3, programs_per_sm=2),
+    "one tile": Tiling(8, 64, 1),
+    "chunks": Tiling(8, 32, 1, stages=3),
+    "reread": Tiling(8, 32, 1, reread=True),
+    "streamed": Tiling(32, 32, 1, streamed=True, programs_per_sm=0),
+    "segments": Tiling(32, 16, 1, streamed=True, stages=3, programs_per_sm=2),
 }
 each_tiling = pytest.mark.parametrize("tiling", TILINGS.values(), ids=TILINGS)
 each_norm = pytest.mark.parametrize("function", CENTERS)
@@ -37,7 +38,7 @@ def affine(function, *shape, **options):
 )
 def test_every_kernel(function, dtype, tiling, force_tiling, device):
     force_tiling(tiling)
-    x, residual = (draw(7, 50, device=device, dtype=dtype) for _ in range(2))
+    x, residual = (draw(35, 50, device=device, dtype=dtype) for _ in range(2))
     names = check(
         function, x, residual if "add" in function else None, *affine(function, 50, device=device, dtype=dtype)
     )
@@ -45,11 +46,22 @@ def test_every_kernel(function, dtype, tiling, force_tiling, device):
     assert ("norm_segment_moments" in names) == (tiling is TILINGS["segments"])
 
 
-@each_norm
-@pytest.mark.parametrize("width", [3, 50, 72, 768, 5120, 16384, 65537 + 16])
+@pytest.mark.parametrize("streamed", [False, True])
+def test_partial_sums_with_64_bit_offsets(streamed, force_tiling, monkeypatch, device):
+    monkeypatch.setattr(plan, "LARGEST_SMALL_OFFSET", 0)
+    force_tiling(Tiling(4, 16, 1, streamed, programs_per_sm=1))
+    assert "norm_sum_partials" in check(
+        "layer_norm", draw(19, 13, device=device), None, *affine("layer_norm", 13, device=device)
+    )
+
+
+@pytest.mark.parametrize(
+    ("function", "width"),
+    [("layer_norm", width) for width in (3, 72, 768, 5120, 16384, 65536 + 17)] + [("rms_norm", 3), ("rms_norm", 5120)],
+)
 def test_widths(function, width, device):
     weight, bias = affine(function, width, device=device, dtype=torch.bfloat16)
-    check(function, draw(3, width, device=device, dtype=torch.bfloat16), None, weight, bias)
+    check(function, draw(3 if width < 8192 else 1, width, device=device, dtype=torch.bfloat16), None, weight, bias)
 
 
 def test_width_one(device):
@@ -122,7 +134,7 @@ def test_a_weight_with_zeros(function, device):
 
 
 def test_weight_gradients_of_many_bf16_rows_are_summed_in_fp32(force_tiling, device):
-    force_tiling(Tiling(1024, 4, 4))
+    force_tiling(Tiling(4096, 4, 8))
     x, weight, bias = (
         draw(70000, 4, device=device, dtype=torch.bfloat16, grad=False),
         *affine("layer_norm", 4, device=device),

@@ -30,7 +30,7 @@ def eager_runner(tensors: Sequence[Any], formula: Formula, *, inplace: bool, tra
         return routes.forward_inplace(tensors, formula)
     route = routes.forward(tensors, formula, statistics=training)
     if not training:
-        return route
+        return route.__call__
     if route.backend == "torch":
         return lambda input, residual, weight, bias: reference.norm(input, residual, weight, bias, formula)
     return lambda *tensors: _Norm.apply(*tensors, formula, route)
@@ -81,12 +81,11 @@ def _gradients(ctx: Any, grad_output: Tensor | None, grad_sum: Tensor | None) ->
     wanted = Wanted(first, None if dr_dtype == first else dr_dtype, dw_dtype, db_dtype)
     rows, weight, statistics = ctx.saved_tensors
     tensors = (grad_output, grad_sum, rows, weight, statistics)
-    if torch.is_grad_enabled() or needs_reference() or _is_batched(grad_output) or _is_batched(grad_sum):
-        dx, dr, dw, db = reference.gradients(grad_output, grad_sum, rows, weight, formula, wanted)
-    elif is_traced():
+    is_transformed = torch.is_grad_enabled() or needs_reference() or _is_batched(grad_output) or _is_batched(grad_sum)
+    if not is_transformed and is_traced():
         results = norm_backward(*tensors, *formula, *wanted)
         dx, dr, dw, db = (None if dtype is None else result for result, dtype in zip(results, wanted, strict=True))
-    elif PLAIN_TYPES.issuperset(map(type, tensors)):
+    elif not is_transformed and all(type(tensor) in PLAIN_TYPES for tensor in tensors):
         dx, dr, dw, db = routes.backward(tensors, formula, wanted)(*tensors)
     else:
         dx, dr, dw, db = reference.gradients(grad_output, grad_sum, rows, weight, formula, wanted)
@@ -117,7 +116,7 @@ def norm(*arguments: Any) -> tuple[Tensor, ...]:
 def _(input: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     formula = Formula(*arguments[3:])
     output = input.new_empty(formula.output_shape(input.shape), dtype=formula.out_dtype)
-    total = formula.sum_dtype and input.new_empty(input.shape, dtype=formula.sum_dtype)
+    total = None if formula.sum_dtype is None else input.new_empty(input.shape, dtype=formula.sum_dtype)
     statistics = input.new_empty(formula.statistics_shape(input.shape), dtype=torch.float32)
     return _or_empty(input, (output, total, statistics))
 
@@ -168,7 +167,5 @@ def norm_backward(*arguments: Any) -> tuple[Tensor, ...]:
 @norm_backward.register_fake
 def _(*arguments: Any) -> tuple[Tensor, ...]:
     rows, formula, wanted = arguments[2], Formula(*arguments[5:-4]), Wanted(*arguments[-4:])
-    shapes = formula.gradient_shapes(rows.shape)
-    return _or_empty(
-        rows, [dtype and rows.new_empty(shape, dtype=dtype) for shape, dtype in zip(shapes, wanted, strict=True)]
-    )
+    pairs = zip(formula.gradient_shapes(rows.shape), wanted, strict=True)
+    return _or_empty(rows, [None if dtype is None else rows.new_empty(shape, dtype=dtype) for shape, dtype in pairs])

@@ -1,11 +1,11 @@
 """From the shapes, strides and dtypes of a call to the launches that serve it."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._dynamo.guards import _empty_strided_cuda  # type: ignore[attr-defined]
 
 from trinorm.norm.formula import Formula, Wanted
 from trinorm.norm.layouts import LARGEST_SMALL_OFFSET, Layout, dense_layout, layout_of
@@ -13,11 +13,13 @@ from trinorm.norm.tilings import NormKey, Tiling, norm_key
 from trinorm.runtime.backend import Runner
 from trinorm.runtime.device import DeviceFacts
 from trinorm.runtime.launch import Launch
-from trinorm.runtime.sizes import ceil_div
+from trinorm.runtime.sizes import ceil_div, next_power_of_two
 
 ChooseTiling = Callable[[NormKey, DeviceFacts], Tiling]
 # With a cut row, the merging kernel reads this many partial results at once, or one.
 _SEGMENT_BLOCKS = (1, 16, 256)
+# With fewer blocks of rows than this, a program's partial sums would be as much traffic as its rows.
+_LEAST_BLOCKS = 4
 
 
 def plan_forward(
@@ -42,18 +44,20 @@ def plan_forward(
     if residual is None and formula.sum_dtype is None:
         layouts["r_layout"] = layouts["s_layout"] = x_layout
 
-    tiling = choose(norm_key(layouts.values(), input.dtype, formula.center, residual is not None), facts)
-    settings = _settings(layouts, tiling, formula) | {"eps": formula.eps}
+    key = norm_key(x_layout, y_layout, _widest(input, residual), formula.center, residual is not None)
+    tiling = choose(key, facts)
+    settings = _settings(layouts, tiling, formula)
+    settings |= {"eps": formula.eps, "REFINE": (formula.sum_dtype or input.dtype) == torch.float32}
     launch = (_streamed_forward if tiling.streamed else _resident_forward)(dense, tiling, facts, settings)
 
-    new_output = _allocator(input, output_shape, formula.out_dtype)
-    new_sum = _allocator(input, input.shape, formula.sum_dtype)
-    new_statistics = _allocator(input, formula.statistics_shape(input.shape), torch.float32 if statistics else None)
+    new_output = _allocator(facts, output_shape, formula.out_dtype)
+    new_sum = _allocator(facts, input.shape, formula.sum_dtype)
+    new_statistics = _allocator(facts, formula.statistics_shape(input.shape), torch.float32 if statistics else None)
 
     def run(input: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None) -> tuple[Any, ...]:
-        output = input if inplace else new_output(input)
-        total = residual if inplace and residual is not None else new_sum and new_sum(input)
-        row_statistics = new_statistics and new_statistics(input)
+        output = input if inplace else new_output()
+        total = residual if inplace and residual is not None else new_sum and new_sum()
+        row_statistics = new_statistics and new_statistics()
         launch(input, residual, weight, bias, output, total, row_statistics)
         return output, total, row_statistics
 
@@ -83,13 +87,19 @@ def plan_backward(
     assert x_layout is not None and dy_layout is not None and ds_layout is not None
     layouts = {"x_layout": x_layout, "dy_layout": dy_layout, "ds_layout": ds_layout, "dx_layout": dense}
 
-    tiling = choose(norm_key(layouts.values(), rows.dtype, formula.center, grad_sum is not None), facts)
-    settings = _settings(layouts, tiling, formula)
-    launch, part_count = (_streamed_backward if tiling.streamed else _resident_backward)(dense, tiling, facts, settings)
+    tiling = choose(
+        norm_key(x_layout, dy_layout, _widest(rows, grad_output, grad_sum), formula.center, grad_sum is not None), facts
+    )
+    settings = _settings(layouts, tiling, formula) | {"DY_CHANNEL_FIRST": dy_layout.is_transposed}
+    if tiling.streamed:
+        launch, part_count = _streamed_backward(dense, tiling, facts, settings)
+    else:
+        launch, part_count = _resident_backward(dense, grad_output.dtype, tiling, facts, settings)
 
     shapes = formula.gradient_shapes(rows.shape)
-    new_gradients = [_allocator(rows, shape, dtype) for shape, dtype in zip(shapes, wanted, strict=True)]
+    new_gradients = [_allocator(facts, shape, dtype) for shape, dtype in zip(shapes, wanted, strict=True)]
     reduced = sum(dtype is not None for dtype in (wanted.weight, wanted.bias)) if part_count > 1 else 0
+    new_parts = _allocator(facts, (part_count, dense.width), torch.float32)
     part_rows, part_block = (8, 256) if part_count <= 32 else (64, 32) if dense.width > 1024 else (256, 8)
     sum_partials = Launch(
         norm_sum_partials,
@@ -104,9 +114,9 @@ def plan_backward(
     def run(
         grad_output: Tensor, grad_sum: Tensor | None, rows: Tensor, weight: Tensor | None, statistics: Tensor
     ) -> tuple[Any, ...]:
-        dx, dr, dw, db = (new and new(rows) for new in new_gradients)
+        dx, dr, dw, db = [new and new() for new in new_gradients]
         # A single program's share is the whole gradient.
-        parts = [g if g is None or not reduced else statistics.new_empty(part_count, dense.width) for g in (dw, db)]
+        parts = [g if g is None or not reduced else new_parts() for g in (dw, db)]
         launch(rows, weight, statistics, grad_output, grad_sum, dx, dr, *parts)
         if reduced:
             sum_partials(*parts, dw, db)
@@ -115,14 +125,24 @@ def plan_backward(
     return run
 
 
-def _allocator(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None) -> Any:
-    """The quickest function from a tensor such as `like` to a new contiguous one; None without a dtype."""
+def _widest(*loaded: Tensor | None) -> torch.dtype:
+    return max((tensor.dtype for tensor in loaded if tensor is not None), key=lambda dtype: dtype.itemsize)
+
+
+def _allocator(facts: DeviceFacts, shape: Sequence[int], dtype: torch.dtype | None) -> Any:
+    """A function that returns a new contiguous tensor; None without a dtype."""
     if dtype is None:
         return None
-    dense = torch.empty(shape, device="meta")
-    if (like.shape, like.stride(), like.dtype) == (dense.shape, dense.stride(), dtype):
-        return torch.empty_like
-    return functools.partial(Tensor.new_empty, size=tuple(shape), dtype=dtype)
+    size, strides = tuple(shape), torch.empty(shape, device="meta").stride()
+    device, index, on_cuda = facts.device, facts.device.index, facts.device.type == "cuda"
+
+    def new() -> Tensor:
+        # The compiler's own allocator skips the dispatcher, which halves its time. It knows only the current device.
+        if on_cuda and torch._C._cuda_getDevice() == index:
+            return _empty_strided_cuda(size, strides, dtype)  # type: ignore[no-any-return]
+        return torch.empty(size, dtype=dtype, device=device)
+
+    return new
 
 
 def _settings(layouts: dict[str, Layout], tiling: Tiling, formula: Formula) -> dict[str, Any]:
@@ -138,8 +158,8 @@ def _settings(layouts: dict[str, Layout], tiling: Tiling, formula: Formula) -> d
         "BLOCK": tiling.block,
         "CHUNKS": ceil_div(first.width, tiling.block),
         "STAGES": tiling.stages,
-        "SPREAD": 0 if tiling.flat else tiling.rows,
-        "REREAD": tiling.reread,
+        "SPREAD": 0 if any(layout.is_transposed for layout in layouts.values()) else tiling.rows,
+        "X_CHANNEL_FIRST": first.is_transposed,
         "ALIGN": min(layout.alignment for layout in layouts.values()),
         "LARGE": largest > LARGEST_SMALL_OFFSET,
         "num_warps": tiling.warps,
@@ -154,16 +174,30 @@ def _launch(kernel: Any, grid: Sequence[int], facts: DeviceFacts, settings: dict
 def _resident_forward(dense: Layout, tiling: Tiling, facts: DeviceFacts, settings: dict[str, Any]) -> Runner:
     from trinorm.norm.kernels.resident import norm_forward
 
-    return _launch(norm_forward, (ceil_div(dense.row_count, tiling.rows),), facts, settings)
+    # A bound method is quicker to call than its object.
+    return _launch(norm_forward, (ceil_div(dense.row_count, tiling.rows),), facts, settings).__call__
 
 
 def _resident_backward(
-    dense: Layout, tiling: Tiling, facts: DeviceFacts, settings: dict[str, Any]
+    dense: Layout, dtype: torch.dtype, tiling: Tiling, facts: DeviceFacts, settings: dict[str, Any]
 ) -> tuple[Runner, int]:
     from trinorm.norm.kernels.resident import norm_backward
 
-    programs = min(ceil_div(dense.row_count, tiling.rows), facts.sm_count * tiling.programs_per_sm)
-    return _launch(norm_backward, (programs,), facts, settings), programs
+    programs = min(ceil_div(dense.row_count, tiling.rows * _LEAST_BLOCKS), facts.sm_count * tiling.programs_per_sm)
+    # The rows of dw that remain once each thread has added up its own. A thread holds 16 bytes side by side.
+    side_by_side = 16 // dtype.itemsize
+    if settings["DY_CHANNEL_FIRST"]:
+        kept = tiling.rows // side_by_side
+    else:
+        kept = tiling.warps * facts.warp_size * side_by_side // tiling.block
+    # Triton pipelines only loads of four bytes or more.
+    prefetches = facts.capability > 0 and (tiling.prefetch or settings["ALIGN"] * dtype.itemsize < 4)
+    more = {
+        "KEPT": min(max(kept, 1), tiling.rows),
+        "REREAD": tiling.reread,
+        "PREFETCH": next_power_of_two(dense.width) if prefetches else 0,
+    }
+    return _launch(norm_backward, (programs,), facts, settings, **more), programs
 
 
 def _cut_rows(dense: Layout, tiling: Tiling, facts: DeviceFacts) -> tuple[tuple[int, int], dict[str, int]]:
@@ -182,10 +216,10 @@ def _streamed_forward(dense: Layout, tiling: Tiling, facts: DeviceFacts, setting
     grid, cut = _cut_rows(dense, tiling, facts)
     scan = _launch(norm_segment_moments, grid, facts, settings, **cut)
     normalize = _launch(norm_streamed_forward, grid, facts, settings, **cut)
-    moments_shape = (dense.row_count, grid[1], 2)
+    new_moments = _allocator(facts, (dense.row_count, grid[1], 2), torch.float32)
 
     def launch(input: Tensor, residual: Any, weight: Any, bias: Any, output: Tensor, total: Any, stats: Any) -> None:
-        moments = input.new_empty(moments_shape, dtype=torch.float32) if grid[1] > 1 else None
+        moments = new_moments() if grid[1] > 1 else None
         if moments is not None:
             scan(input, residual, total, moments)
         normalize(input, residual, weight, bias, output, total, stats, moments)
@@ -200,13 +234,13 @@ def _streamed_backward(
 
     grid, cut = _cut_rows(dense, tiling, facts)
     tiles = ceil_div(dense.width, tiling.block)
-    part_count = max(min(grid[0], facts.sm_count * tiling.programs_per_sm // tiles), 1)
+    part_count = max(min(ceil_div(grid[0], _LEAST_BLOCKS), facts.sm_count * tiling.programs_per_sm // tiles), 1)
     scan = _launch(norm_segment_sums, grid, facts, settings, **cut)
     backward = _launch(norm_streamed_backward, (tiles, part_count), facts, settings, **cut)
-    sums_shape = (dense.row_count, grid[1], 2)
+    new_sums = _allocator(facts, (dense.row_count, grid[1], 2), torch.float32)
 
     def launch(rows: Tensor, weight: Any, stats: Tensor, grad_output: Tensor, grad_sum: Any, *outputs: Any) -> None:
-        sums = None if outputs[0] is None else stats.new_empty(sums_shape)
+        sums = None if outputs[0] is None else new_sums()
         if sums is not None:
             scan(rows, weight, stats, grad_output, sums)
         backward(rows, weight, stats, grad_output, grad_sum, *outputs, sums)

@@ -22,15 +22,16 @@ _TOLERANCES = {torch.bfloat16: 8e-3, torch.float16: 1e-3, torch.float32: 1e-4}
 
 
 class _Problem:
-    """A call that falls in a key's bucket. A transposing one reads channel-first."""
+    """A call that falls in a key's bucket."""
 
     def __init__(self, key: NormKey, facts: DeviceFacts) -> None:
         self.dtype, self._device = getattr(torch, key.dtype), facts.device
         elements = SIZES[key.size] if facts.is_gpu else 0
         row_count = round_up(max(elements // key.width, 1), 16)
-        self.shape = (key.width, row_count) if key.transposed else (row_count, key.width)
+        input_axis, output_axis = (int(key.channel_first != side) for side in ("input", "output"))
+        self.shape = (row_count, key.width) if input_axis else (key.width, row_count)
         sum_dtype = self.dtype if key.residual else None
-        self.formula = Formula(1, 0 if key.transposed else 1, 1, key.center, 1e-5, 0.0, self.dtype, sum_dtype)
+        self.formula = Formula(1, input_axis, output_axis, key.center, 1e-5, 0.0, self.dtype, sum_dtype)
         self.input, self.weight = self.draw(self.shape, seed=0), self.draw([key.width], seed=1)
         self.second = self.draw(self.shape, seed=2) if key.residual else None
 
@@ -88,11 +89,11 @@ def _keys(widths: Sequence[int] | None, dtype: torch.dtype | None) -> list[NormK
     name = str(dtype or torch.bfloat16).removeprefix("torch.")
     keys = []
     for width in dict.fromkeys(map(tilings.width_bucket, widths or _USUAL_WIDTHS)):
-        forms = [(True, False, False), (False, False, False)]
+        forms = [(True, False, "neither"), (False, False, "neither")]
         if widths or width in (768, 4096):
-            forms += [(True, True, False), (False, True, False)]
+            forms += [(True, True, "neither"), (False, True, "neither")]
         if width <= _WIDEST_TRANSPOSED:
-            forms.append((True, False, True))
+            forms += [(True, False, "input"), (True, False, "output")]
         keys += [NormKey(width, name, *form, size) for form in forms for size in SIZES]
     return keys
 

@@ -9,12 +9,15 @@ import triton.language as tl
 
 from trinorm.norm.kernels.tiles import (
     aligned,
+    first_index,
     index_range,
     load_scale,
     load_statistics,
     load_sum,
     load_tile,
     per_element,
+    prefetch,
+    refine,
     row_sum,
     row_sums,
     scale_and_shift,
@@ -41,7 +44,7 @@ def norm_forward(
     X, R, W, B, Y, S, STATS,
     x_layout, r_layout, y_layout, s_layout, row_count, width, eps, weight_offset,
     CENTER: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, CHUNKS: tl.constexpr,
-    SPREAD: tl.constexpr, ALIGN: tl.constexpr, LARGE: tl.constexpr,
+    REFINE: tl.constexpr, SPREAD: tl.constexpr, ALIGN: tl.constexpr, LARGE: tl.constexpr,
 ):  # fmt: skip
     width = aligned(width, ALIGN)
     rows = index_range(tl.program_id(0), ROWS, LARGE)[:, None]
@@ -78,14 +81,11 @@ def norm_forward(
         squares += deviation * deviation
 
     drift = tl.zeros((ROWS, 1), tl.float32)
-    if CENTER and X.dtype.element_ty == tl.float32:
-        # The mean's own rounding error shows in fp32 rows that lie far from zero. The deviations' mean is that error.
-        drift, variance = row_sums(total, squares)
-        drift /= width
-        variance = tl.maximum(variance / width - drift * drift, 0.0, propagate_nan=tl.PropagateNan.ALL)
+    if CENTER and REFINE:
+        drift, square = refine(total, squares, width)
     else:
-        variance = row_sum(squares) / width
-    rstd = tl.rsqrt(variance + eps)
+        square = row_sum(squares)
+    rstd = tl.rsqrt(square / width + eps)
 
     for chunk in tl.static_range(CHUNKS):
         cols, in_width = chunk_columns(chunk, width, BLOCK, CHUNKS, LARGE)
@@ -96,20 +96,37 @@ def norm_forward(
 
 
 @triton.jit
+def fold_rows(tile, KEPT: tl.constexpr, CHANNEL_FIRST: tl.constexpr):
+    """Adds rows together until KEPT remain, choosing those that one thread holds: neighbours if channel-first."""
+    FOLDED: tl.constexpr = tile.shape[0] // KEPT
+    if FOLDED > 1:
+        if CHANNEL_FIRST:
+            tile = tl.sum(tl.reshape(tile, (KEPT, FOLDED, tile.shape[1])), 1)
+        else:
+            tile = tl.sum(tl.reshape(tile, (FOLDED, KEPT, tile.shape[1])), 0)
+    return tile
+
+
+@triton.jit
 def norm_backward(
     X, W, STATS, DY, DS, DX, DR, DW_PARTS, DB_PARTS,
     x_layout, dy_layout, ds_layout, dx_layout, row_count, width, weight_offset,
     CENTER: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, CHUNKS: tl.constexpr, STAGES: tl.constexpr,
-    ALIGN: tl.constexpr, LARGE: tl.constexpr, REREAD: tl.constexpr,
+    KEPT: tl.constexpr, REREAD: tl.constexpr, PREFETCH: tl.constexpr,
+    X_CHANNEL_FIRST: tl.constexpr, DY_CHANNEL_FIRST: tl.constexpr, ALIGN: tl.constexpr, LARGE: tl.constexpr,
 ):  # fmt: skip
-    """Each program takes every so-manieth block of rows, and keeps its share of dw and db in registers."""
+    """The programs take blocks of rows in turn, and each keeps its share of dw and db in KEPT rows of registers.
+
+    With REREAD those sums leave no room for the row, which comes again from the cache once it has been reduced.
+    PREFETCH is how many columns of its next block a program asks L2 for.
+    """
     width = aligned(width, ALIGN)
     scales, dws, dbs = (), (), ()
     for chunk in tl.static_range(CHUNKS):
         cols, in_width = chunk_columns(chunk, width, BLOCK, CHUNKS, LARGE)
         scales = scales + (load_scale(W, cols, in_width, weight_offset),)
-        dws = dws + (tl.zeros((ROWS, BLOCK), tl.float32),)
-        dbs = dbs + (tl.zeros((ROWS, BLOCK), tl.float32),)
+        dws = dws + (tl.zeros((KEPT, BLOCK), tl.float32),)
+        dbs = dbs + (tl.zeros((KEPT, BLOCK), tl.float32),)
 
     for block in tl.range(tl.program_id(0), tl.cdiv(row_count, ROWS), tl.num_programs(0), num_stages=STAGES):
         rows = index_range(block, ROWS, LARGE)[:, None]
@@ -129,11 +146,19 @@ def norm_backward(
                 gradient = dy * scales[chunk]
             x_hats = x_hats + (x_hat,)
             gradients = gradients + (gradient,)
-            next_dws = next_dws + (dws[chunk] + dy * x_hat,)
-            next_dbs = next_dbs + (dbs[chunk] + dy,)
+            next_dws = next_dws + (dws[chunk] + fold_rows(dy * x_hat, KEPT, DY_CHANNEL_FIRST),)
+            next_dbs = next_dbs + (dbs[chunk] + fold_rows(dy, KEPT, DY_CHANNEL_FIRST),)
             along += gradient * x_hat
             total += gradient
         dws, dbs = next_dws, next_dbs
+
+        if PREFETCH > 0:
+            ahead = first_index(block + tl.num_programs(0), ROWS, LARGE)
+            prefetch(X, x_layout, ahead, row_count, width, ROWS, PREFETCH, X_CHANNEL_FIRST)
+            prefetch(DY, dy_layout, ahead, row_count, width, ROWS, PREFETCH, DY_CHANNEL_FIRST)
+            prefetch(STATS, (row_count, 1), ahead, row_count, 1 + CENTER, ROWS, 2, True)
+            if DS is not None:
+                prefetch(DS, ds_layout, ahead, row_count, width, ROWS, PREFETCH, False)
 
         if DX is not None:
             if CENTER:
@@ -147,6 +172,7 @@ def norm_backward(
                 inside = in_rows & in_width
                 x_hat, gradient = x_hats[chunk], gradients[chunk]
                 if REREAD:
+                    # The other eviction policies also keep the compiler from merging these loads with the first.
                     x_hat = (load_tile(X, x_layout, rows, cols, inside, ALIGN, "evict_first") - mean) * rstd
                     dy = load_tile(DY, dy_layout, rows, cols, inside, ALIGN, "evict_first")
                     gradient = dy * load_scale(W, cols, in_width, weight_offset, ROWS, "evict_last")

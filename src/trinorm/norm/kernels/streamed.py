@@ -8,12 +8,14 @@ import triton.language as tl
 
 from trinorm.norm.kernels.tiles import (
     aligned,
+    first_index,
     index_range,
     load_scale,
     load_statistics,
     load_sum,
     load_tile,
     per_element,
+    refine,
     row_sum,
     row_sums,
     scale_and_shift,
@@ -49,14 +51,13 @@ def load_segments(PAIRS, rows, in_rows, segment_count, SEGMENTS: tl.constexpr):
 
 @triton.jit
 def merge_moments(counts, means, squares, CENTER: tl.constexpr):
-    """The mean and the sum of squared deviations of a row, from those of its parts (Chan's formula)."""
+    """The mean and the sum of squared deviations of a row, from those of its segments."""
     if CENTER:
         count = row_sum(counts)
         mean = per_element(row_sum(counts * means), count)
         deviations = tl.where(counts > 0, means - mean, 0.0)
-        drift, square = row_sums(counts * deviations, squares + counts * deviations * deviations)
-        mean += drift / count
-        square = tl.maximum(square - drift * drift / count, 0.0, propagate_nan=tl.PropagateNan.ALL)
+        drift, square = refine(counts * deviations, squares + counts * deviations * deviations, count)
+        mean += drift
     else:
         square = row_sum(squares)
         mean = tl.zeros_like(square)
@@ -66,14 +67,15 @@ def merge_moments(counts, means, squares, CENTER: tl.constexpr):
 @triton.jit
 def scan_segment(
     X, R, S, x_layout, r_layout, s_layout, rows, in_rows, width, span,
-    CENTER: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
+    CENTER: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, REFINE: tl.constexpr,
     ALIGN: tl.constexpr, LARGE: tl.constexpr,
 ):  # fmt: skip
-    """Writes the segment's sum, and returns its moments. Each lane runs Welford's recurrence on its own."""
+    """Writes the segment's sum, and returns its mean and squared deviations, merged tile by tile (Chan's formula)."""
     first, end = segment_tiles(width, span, BLOCK)
-    means = tl.zeros((ROWS, BLOCK), tl.float32)
-    squares = tl.zeros((ROWS, BLOCK), tl.float32)
-    for tile in tl.range(first, end, num_stages=STAGES):
+    mean = tl.zeros((ROWS, 1), tl.float32)
+    square = tl.zeros((ROWS, 1), tl.float32)
+    count = 0.0
+    for tile in range(first, end):
         cols = index_range(tile, BLOCK, LARGE)
         inside = in_rows & (cols < width)
         x = load_sum(X, R, S, x_layout, r_layout, rows, cols, inside, ALIGN, "evict_last")
@@ -82,28 +84,36 @@ def scan_segment(
             tl.debug_barrier()
             store_tile(S, s_layout, rows, cols, inside, x, ALIGN)
         if CENTER:
-            step = tl.where(cols < width, x - means, 0.0)
-            means += step * per_element(1.0, tile - first + 1)
-            squares += step * (x - means)
+            tile_count = tl.minimum(width - first_index(tile, BLOCK, LARGE), BLOCK).to(tl.float32)
+            tile_mean = per_element(row_sum(x), tile_count)
+            deviations = tl.where(cols < width, x - tile_mean, 0.0)
+            step = tile_mean - mean
+            if REFINE:
+                drift, tile_square = refine(deviations, deviations * deviations, tile_count)
+                step += drift
+            else:
+                tile_square = row_sum(deviations * deviations)
+            share = per_element(tile_count, count + tile_count)
+            mean += step * share
+            square += tile_square + step * (count * share) * step
+            count += tile_count
         else:
-            squares += x * x
-    in_last = index_range(end - 1, BLOCK, LARGE)[None, :] < width
-    counts = tl.where(in_last, end - first, end - first - 1).to(tl.float32)
-    return merge_moments(counts, means, squares, CENTER)
+            square += row_sum(x * x)
+    return mean, square
 
 
 @triton.jit(do_not_specialize=["span"])
 def norm_segment_moments(
     X, R, S, MOMENTS,
     x_layout, r_layout, s_layout, row_count, width, span,
-    CENTER: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
+    CENTER: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, REFINE: tl.constexpr,
     ALIGN: tl.constexpr, LARGE: tl.constexpr,
 ):  # fmt: skip
     rows = index_range(tl.program_id(0), ROWS, LARGE)[:, None]
     in_rows = rows < row_count
     mean, square = scan_segment(
         X, R, S, x_layout, r_layout, s_layout, rows, in_rows, aligned(width, ALIGN), span,
-        CENTER, ROWS, BLOCK, STAGES, ALIGN, LARGE,
+        CENTER, ROWS, BLOCK, REFINE, ALIGN, LARGE,
     )  # fmt: skip
     store_segment(MOMENTS, rows, in_rows, mean, square)
 
@@ -112,7 +122,7 @@ def norm_segment_moments(
 def norm_streamed_forward(
     X, R, W, B, Y, S, STATS, MOMENTS,
     x_layout, r_layout, y_layout, s_layout, row_count, width, span, eps, weight_offset,
-    CENTER: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr, SEGMENTS: tl.constexpr,
+    CENTER: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, REFINE: tl.constexpr, SEGMENTS: tl.constexpr,
     SPREAD: tl.constexpr, ALIGN: tl.constexpr, LARGE: tl.constexpr,
 ):  # fmt: skip
     """Without MOMENTS, a program has whole rows and scans them itself, so that its second pass finds them in L2."""
@@ -122,7 +132,7 @@ def norm_streamed_forward(
     if MOMENTS is None:
         mean, square = scan_segment(
             X, R, S, x_layout, r_layout, s_layout, rows, in_rows, width, span,
-            CENTER, ROWS, BLOCK, STAGES, ALIGN, LARGE,
+            CENTER, ROWS, BLOCK, REFINE, ALIGN, LARGE,
         )  # fmt: skip
         # The second pass may read a part of the sum that another thread wrote.
         tl.debug_barrier()
@@ -136,7 +146,7 @@ def norm_streamed_forward(
         store_statistics(STATS, rows, row_count, in_rows & (tl.program_id(1) == 0), mean, rstd, CENTER)
 
     first, end = segment_tiles(width, span, BLOCK)
-    for step in tl.range(0, end - first, num_stages=STAGES):
+    for step in range(end - first):
         # Backwards, because the tiles that were read last are the likeliest to be cached.
         cols = index_range(end - 1 - step, BLOCK, LARGE)
         inside = in_rows & (cols < width)

@@ -1,8 +1,9 @@
 """Addressing and arithmetic that every norm kernel shares.
 
-A tile is `[rows, cols]`; `rows` is a column of indices and `cols` is flat. A layout is `(col_stride, stride[, size, stride[, size, stride]])`: rows are counted through
-up to three dimensions, innermost first. Triton specializes on the strides that are 1, and vectorizes along them, so
-the same kernels serve row-major and channel-first tensors.
+A tile is `[rows, cols]`, where `rows` is a column of indices and `cols` is flat. A layout is
+`(col_stride, stride[, size, stride[, size, stride]])`: rows are counted through up to three dimensions, innermost
+first. Triton specializes on the strides that are 1, and vectorizes along them, so the same kernels serve row-major and
+channel-first tensors.
 """
 
 import triton
@@ -10,11 +11,14 @@ import triton.language as tl
 
 
 @triton.jit
+def first_index(block, SIZE: tl.constexpr, LARGE: tl.constexpr):
+    """Indices are 64-bit where an offset made from them can pass 2³¹."""
+    return tl.cast(block, tl.int64 if LARGE else tl.int32) * SIZE
+
+
+@triton.jit
 def index_range(block, SIZE: tl.constexpr, LARGE: tl.constexpr):
-    """The indices in one block of SIZE. They are 64-bit where an offset made from them can pass 2³¹."""
-    if LARGE:
-        block = tl.cast(block, tl.int64)
-    return block * SIZE + tl.arange(0, SIZE)
+    return first_index(block, SIZE, LARGE) + tl.arange(0, SIZE)
 
 
 @triton.jit
@@ -45,6 +49,20 @@ def load_tile(P, layout, rows, cols, inside, ALIGN: tl.constexpr, EVICT: tl.cons
 @triton.jit
 def store_tile(P, layout, rows, cols, inside, value, ALIGN: tl.constexpr, EVICT: tl.constexpr = None):
     tl.store(P + offsets(layout, rows, cols, ALIGN), value.to(P.dtype.element_ty), inside, eviction_policy=EVICT)
+
+
+@triton.jit
+def prefetch(
+    P, layout, first_row, row_count, width, ROWS: tl.constexpr, COLS: tl.constexpr, CHANNEL_FIRST: tl.constexpr
+):
+    """Asks NVIDIA's L2 cache for each 128-byte line of a block of rows, at no cost in registers or shared memory."""
+    LINE: tl.constexpr = 1024 // P.dtype.element_ty.primitive_bitwidth
+    ROW_STEP: tl.constexpr = LINE if CHANNEL_FIRST else 1
+    COL_STEP: tl.constexpr = 1 if CHANNEL_FIRST else LINE
+    rows = first_row + tl.arange(0, (ROWS + ROW_STEP - 1) // ROW_STEP)[:, None] * ROW_STEP
+    cols = tl.arange(0, (COLS + COL_STEP - 1) // COL_STEP).to(rows.dtype) * COL_STEP
+    lines = P + offsets(layout, tl.minimum(rows, row_count - 1), tl.minimum(cols, width - 1), 1)
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [lines], tl.int32, is_pure=False, pack=1)
 
 
 @triton.jit
@@ -124,6 +142,17 @@ def row_sums(first, second):
 def per_element(total, count):
     """Rounded exactly, unlike `/`, so that the mean of a constant row is that constant."""
     return tl.div_rn(total, tl.cast(count, tl.float32))
+
+
+@triton.jit
+def refine(total, squares, count):
+    """The rounding error of a mean, and the squared deviations from the true one, given the deviations from it.
+
+    That error shows in fp32 rows that lie far from zero.
+    """
+    total, square = row_sums(total, squares)
+    drift = total / count
+    return drift, tl.maximum(square - total * drift, 0.0, propagate_nan=tl.PropagateNan.ALL)
 
 
 @triton.jit
