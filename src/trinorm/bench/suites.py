@@ -13,6 +13,7 @@ SUITES = (
     "norm",
     "widths",
     "models",
+    "sharded",
 )
 
 

@@ -1,5 +1,6 @@
 """The public norm functions, and the choice between launching directly and showing the call to torch."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from trinorm.norm.formula import Formula
 from trinorm.norm.routes import describe
 from trinorm.runtime.backend import Runner, is_interpreting, requested_backend
 from trinorm.runtime.plans import PlanCache
+from trinorm.runtime.subclasses import has_dtensor
 from trinorm.runtime.tracing import PLAIN_TYPES, is_traced, needs_reference
 
 # The arguments of `formula_of` that are no tensors. A plain tuple, because every call makes and hashes one.
@@ -125,7 +127,7 @@ def _run(input: Tensor, residual: Any, weight: Any, bias: Any, options: Options)
         and input is not None
     ):
         formula = formula_of(input, residual, weight, bias, *options)
-        return _run_on_subclasses(input, residual, weight, bias, formula, inplace=options[-1])
+        return _run_on_subclasses(input, residual, weight, bias, formula, options)
     if input.is_nested:
         return _run_nested(input, weight, bias, options)
     if is_traced() or forward_ad._current_level >= 0:
@@ -143,9 +145,9 @@ def _run(input: Tensor, residual: Any, weight: Any, bias: Any, options: Options)
         key = (
             options,
             describe(input),
-            describe(residual),
-            describe(weight),
-            describe(bias),
+            residual is not None and describe(residual),
+            weight is not None and describe(weight),
+            bias is not None and describe(bias),
             training,
             _is_any_autocast_enabled() and torch_result_dtype(input, "layer_norm" in options[0]),
             requested_backend(),
@@ -164,9 +166,13 @@ def _run(input: Tensor, residual: Any, weight: Any, bias: Any, options: Options)
     return runner(input, residual, weight, bias)  # type: ignore[no-any-return]
 
 
-def _run_on_subclasses(input: Tensor, residual: Any, weight: Any, bias: Any, formula: Formula, inplace: bool) -> Any:
-    """The one place where tensor subclasses are routed. Plain torch operations let each keep its own meaning."""
-    return _run_reference(input, residual, weight, bias, formula, inplace)
+def _run_on_subclasses(input: Tensor, residual: Any, weight: Any, bias: Any, formula: Formula, options: Options) -> Any:
+    """A DTensor's local part runs as a plain tensor. Torch's operations let other subclasses keep their meaning."""
+    if has_dtensor((input, residual, weight, bias)):
+        from trinorm.norm.sharded import norm
+
+        return norm(functools.partial(_run, options=options), input, residual, weight, bias, formula, options[-1])
+    return _run_reference(input, residual, weight, bias, formula, options[-1])
 
 
 def _run_reference(input: Tensor, residual: Any, weight: Any, bias: Any, formula: Formula, inplace: bool) -> Any:

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from trinorm.runtime.subclasses import has_dtensor
 from trinorm.triangle import ops
 from trinorm.triangle.checks import check_input, check_mask, check_options, check_weights
 from trinorm.triangle.spec import Options
@@ -37,6 +38,8 @@ def triangle_multiply(
         memory: "low" trades some time for memory.
 
     The result has autocast's dtype, else `x`'s; with `add_input` or `inplace`, always `x`'s.
+
+    `x` may be a DTensor whose rows are sharded over a one-dimensional mesh, and so is the result then.
     """
     check_options(direction, gate, eps, precision, memory)
     check_input(x)
@@ -59,6 +62,10 @@ def triangle_multiply(
         out_dtype=x.dtype if add_input or inplace else dtype,
         low_memory=memory == "low",
     )
+    if has_dtensor((x, mask, *flat)):
+        from trinorm.triangle.sharded.ops import update
+
+        return update(x, mask, flat, options, bool(inplace))
     return (ops.update_in_place if inplace else ops.update)(x, mask, flat, options)
 
 

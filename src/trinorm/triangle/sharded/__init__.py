@@ -1,0 +1,1 @@
+"""The triangle update of a pair representation whose rows are spread over the ranks of a process group."""
