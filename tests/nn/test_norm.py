@@ -30,3 +30,9 @@ def test_a_module_stands_in_for_torchs(name, options, device):
         torch.testing.assert_close(results(ours), results(original))
     assert {"norm_forward", "norm_backward"} <= {launch.name for launch, _ in records}
     assert isinstance(ours, type(original))
+
+
+def test_symbolic_tracing(device):
+    model = torch.nn.Sequential(trinorm.nn.LayerNorm(8), trinorm.nn.RMSNorm(8)).to(device)
+    x = torch.randn(3, 8, device=device)
+    assert torch.equal(torch.fx.symbolic_trace(model)(x), model(x))

@@ -1,5 +1,8 @@
 """Defaults, dtypes, in-place calls, back ends and errors."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -76,6 +79,15 @@ def test_without_a_residual_the_sum_is_the_input(device):
     x = draw(3, 8, device=device, dtype=torch.bfloat16)
     assert trinorm.add_rms_norm(x, None, 8)[1] is x
     assert torch.equal(trinorm.add_rms_norm(x, None, 8, residual_dtype=torch.float32)[1], x.float())
+
+
+def test_a_cached_plan_keeps_no_tensor_alive(device):
+    x = draw(3, 11, device=device)
+    trinorm.rms_norm(x, 11).sum().backward()
+    reference = weakref.ref(x)
+    del x
+    gc.collect()
+    assert reference() is None
 
 
 def test_a_weight_that_changes_in_place_is_read_again(device):

@@ -72,6 +72,7 @@ def test_only_needed_gradients_are_computed(needed, written, tensors):
     [(launch, pointers)] = [record for record in records if record[0].name == "norm_backward"]
     given = {name for name, pointer in zip(launch.kernel.arg_names, pointers, strict=False) if pointer is not None}
     assert given & {"DX", "DR", "DW_PARTS", "DB_PARTS"} == {written}
+    assert fused(*tensors)[1].requires_grad == (written == "DX")
 
 
 def test_each_gradient_has_its_tensors_dtype(device):

@@ -62,6 +62,14 @@ def test_more_than_two_to_the_31_elements(rows, width, layout):
     assert relative_error(actual[1], dw.double()) < 1e-5
 
 
+def test_one_row_just_short_of_two_to_the_31_elements():
+    needs_memory(10)
+    x = torch.full((2**31 - 16,), 3.0, **BF16)
+    x[1::2] = -1
+    y = trinorm.layer_norm(x, x.shape)
+    assert y[:2].tolist() == y[-2:].tolist() == [1, -1]
+
+
 @pytest.mark.parametrize("strides", [(2**30, 1), (1, 2**25 + 2**20)])
 def test_a_small_view_with_a_huge_stride(strides):
     needs_memory(6)

@@ -5,6 +5,10 @@ from torch import Tensor
 
 from trinorm.norm.api import layer_norm, rms_norm
 
+# `torch.fx.symbolic_trace` records torch's own norms as one call each, and so it does these.
+torch.fx.wrap("layer_norm")
+torch.fx.wrap("rms_norm")
+
 
 class LayerNorm(torch.nn.LayerNorm):
     """`torch.nn.LayerNorm`, with the same arguments and state dict, on trinorm's kernels."""

@@ -60,6 +60,9 @@ class _Norm(torch.autograd.Function):
 
 def _save(ctx: Any, tensors: Sequence[Any], formula: Formula, total: Tensor | None, statistics: Tensor) -> None:
     ctx.set_materialize_grads(False)
+    # Were the sum to need a gradient for the weight's sake, every later layer would compute one for it.
+    is_constant = total is not None and not any(ctx.needs_input_grad[:2])
+    ctx.mark_non_differentiable(*([statistics, total] if is_constant else [statistics]))
     ctx.save_for_backward(tensors[0] if formula.sum_dtype is None else total, tensors[2], statistics)
     ctx.formula = formula
     ctx.dtypes = [None if tensor is None else tensor.dtype for tensor in tensors]
@@ -122,7 +125,6 @@ def _(input: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
 
 
 def _save_for_operator(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-    ctx.mark_non_differentiable(output[2])
     _save(ctx, inputs[:4], Formula(*inputs[4:]), output[1], output[2])
 
 

@@ -9,6 +9,7 @@ import triton.language as tl
 
 from trinorm.norm.kernels.tiles import (
     aligned,
+    block_count,
     first_index,
     index_range,
     load_scale,
@@ -128,7 +129,7 @@ def norm_backward(
         dws = dws + (tl.zeros((KEPT, BLOCK), tl.float32),)
         dbs = dbs + (tl.zeros((KEPT, BLOCK), tl.float32),)
 
-    for block in tl.range(tl.program_id(0), tl.cdiv(row_count, ROWS), tl.num_programs(0), num_stages=STAGES):
+    for block in tl.range(tl.program_id(0), block_count(row_count, ROWS), tl.num_programs(0), num_stages=STAGES):
         rows = index_range(block, ROWS, LARGE)[:, None]
         in_rows = rows < row_count
         mean, rstd = load_statistics(STATS, rows, row_count, CENTER)

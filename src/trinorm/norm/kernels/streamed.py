@@ -8,6 +8,7 @@ import triton.language as tl
 
 from trinorm.norm.kernels.tiles import (
     aligned,
+    block_count,
     first_index,
     index_range,
     load_scale,
@@ -30,7 +31,7 @@ from trinorm.norm.kernels.tiles import (
 def segment_tiles(width, span, BLOCK: tl.constexpr):
     """This program's first tile, and the one after its last."""
     first = tl.program_id(1) * span
-    return first, tl.minimum(first + span, tl.cdiv(width, BLOCK)).to(tl.int32)
+    return first, tl.minimum(first + span, block_count(width, BLOCK)).to(tl.int32)
 
 
 @triton.jit
@@ -201,7 +202,7 @@ def norm_streamed_backward(
     scale = load_scale(W, cols, cols < width, weight_offset)
     dw = tl.zeros((ROWS, BLOCK), tl.float32)
     db = tl.zeros((ROWS, BLOCK), tl.float32)
-    for block in tl.range(tl.program_id(1), tl.cdiv(row_count, ROWS), tl.num_programs(1), num_stages=STAGES):
+    for block in tl.range(tl.program_id(1), block_count(row_count, ROWS), tl.num_programs(1), num_stages=STAGES):
         rows = index_range(block, ROWS, LARGE)[:, None]
         inside = (rows < row_count) & (cols < width)
         mean, rstd = load_statistics(STATS, rows, row_count, CENTER)

@@ -11,6 +11,12 @@ import triton.language as tl
 
 
 @triton.jit
+def block_count(count, SIZE: tl.constexpr):
+    """`tl.cdiv` would overflow on a count just below 2³¹."""
+    return (count - 1) // SIZE + 1
+
+
+@triton.jit
 def first_index(block, SIZE: tl.constexpr, LARGE: tl.constexpr):
     """Indices are 64-bit where an offset made from them can pass 2³¹."""
     return tl.cast(block, tl.int64 if LARGE else tl.int32) * SIZE
