@@ -58,7 +58,7 @@ def run_kernels(*arguments, backend=None, **options):
     """`triangle_multiply`, with proof that kernels ran: those of `backend`, if one is named."""
     with recording() as records:
         y = trinorm.triangle_multiply(*arguments, **options)
-    names = {launch.name for launch, _ in records}
+    names = {launch.name.replace("_wide", "") for launch, _ in records}
     suffixes = {"triton": ["kernel"], "hopper": ["hopper_kernel"], None: ["kernel", "hopper_kernel"]}[backend]
     assert any({f"project_{suffix}", f"finish_{suffix}"} <= names for suffix in suffixes), names
     return y

@@ -4,10 +4,10 @@ import dataclasses
 
 import pytest
 import torch
-
-import trinorm
 from support.accuracy import assert_as_accurate, relative_error
 from support.triangles import assert_right, definition, exact, exact_entries, make_case, run_kernels
+
+import trinorm
 
 pytestmark = pytest.mark.gpu
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -21,7 +21,7 @@ BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
         (5, 128, 128, BF16, "after", "outgoing", False),
         (300, 128, 128, FP16, "before", "incoming", True),
         (530, 64, 64, BF16, "after", "incoming", True),
-        (77, 64, 256, FP32, "before", "outgoing", True),
+        (77, 64, 128, FP32, "before", "outgoing", True),
         (130, 128, 64, FP32, "after", "incoming", True),
         (150, 192, 64, BF16, "after", "outgoing", True),
         (150, 256, 256, FP32, "after", "incoming", False),

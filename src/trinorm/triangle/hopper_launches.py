@@ -5,18 +5,20 @@ from typing import Any
 from torch import Tensor
 
 from trinorm.runtime.device import DeviceFacts
-from trinorm.runtime.gluon import Blocks, DescriptorLaunch
+from trinorm.runtime.gluon import Blocks, Constants, DescriptorLaunch
 from trinorm.runtime.sizes import ceil_div
-from trinorm.triangle.configs import BLOCK_BYTES, PanelConfig, WorkerConfig, make_stage_key, weight_slots
+from trinorm.triangle.hopper_configs import BLOCK_BYTES, FinishConfig, PanelConfig, ProjectConfig, weight_slots
 from trinorm.triangle.kernels.hopper.finish import FinishShape, finish_hopper_kernel
+from trinorm.triangle.kernels.hopper.finish_wide import WideFinishShape, finish_wide_hopper_kernel
 from trinorm.triangle.kernels.hopper.multiply import MultiplyShape, multiply_hopper_kernel
 from trinorm.triangle.kernels.hopper.project import ProjectShape, project_hopper_kernel
+from trinorm.triangle.kernels.hopper.project_wide import WideProjectShape, project_wide_hopper_kernel
 from trinorm.triangle.launches import SIDES, named_strides
 from trinorm.triangle.packing import packed_shapes
 from trinorm.triangle.spec import Spec
 
-# The registers that each thread starts with, by the number of warpgroups.
-_REGISTERS = {1: 255, 2: 248, 3: 168, 4: 128}
+# The registers that each thread starts with, when a multiprocessor holds this many warpgroups.
+_TWO_WARPGROUPS, _THREE_WARPGROUPS = 248, 168
 
 
 def pair_blocks(pairs: Tensor, length: int = 64) -> Blocks:
@@ -34,14 +36,10 @@ def _matrix_blocks(spec: Spec, shape: tuple[int, int], rows: int) -> Blocks:
     return Blocks(shape, (shape[1], 1), spec.dtype, (rows, 64))
 
 
-def _grid(tiles: int, config: WorkerConfig, facts: DeviceFacts) -> tuple[int]:
-    return (min(facts.sm_count, ceil_div(tiles, config.workers)),)
-
-
 def project(
     spec: Spec,
     facts: DeviceFacts,
-    config: WorkerConfig,
+    config: ProjectConfig,
     x: Tensor,
     mask: Tensor | None,
     planes: Tensor,
@@ -50,52 +48,44 @@ def project(
 ) -> DescriptorLaunch:
     channels, batch, rows, columns = planes.shape
     inputs_shape, _, (_, halves) = packed_shapes(spec)
-    x_blocks, groups = spec.width // 64, channels // 64
-    gate_groups = 0 if gates is None else ceil_div(spec.gate_width, 128)
-    needed = (groups + gate_groups) * x_blocks
-    slots = min(needed, weight_slots(make_stage_key(spec, x.dtype, spec.dtype, 0), config, facts))
-    shape = ProjectShape(
-        x_blocks=x_blocks,
-        first_group=SIDES[side][0] * spec.hidden // 64,
-        groups=groups,
-        first_gate_group=spec.hidden // 32,
-        gate_groups=gate_groups,
-        norm_offset=halves,
-        bias_offset=halves + 3 * spec.width + 2 * spec.hidden,
-        counter_offset=halves - 1,
-        dynamic=0 if slots < needed else config.dynamic,
-        has_bias=spec.has_bias,
-        has_mask=mask is not None,
-        workers=config.workers,
-        staging=config.staging,
-        parts=config.parts,
-        warps=config.warps,
-        slots=slots,
-        streams=slots < needed,
-    )
-    length = 16 * config.warps
+    common: dict[str, Any] = {
+        "x_blocks": spec.width // 64,
+        "first_group": SIDES[side][0] * spec.hidden // 64,
+        "groups": channels // 64,
+        "norm_offset": halves,
+        "bias_offset": halves + 3 * spec.width + 2 * spec.hidden,
+        "has_bias": spec.has_bias,
+        "has_mask": mask is not None,
+    }
+    shape: Constants
+    if spec.stores_gate:
+        shape = WideProjectShape(
+            **common,
+            first_gate_group=spec.hidden // 32,
+            gate_groups=0 if gates is None else ceil_div(spec.gate_width, 128),
+            parts=config.parts,
+            staging=config.staging,
+            slots=weight_slots(spec.width * x.itemsize, config, facts),
+        )
+    else:
+        staging = min(config.staging, channels // 64)
+        shape = ProjectShape(**common, counter_offset=halves - 1, runs=config.runs, staging=staging)
+    length = 64 * config.runs
     tiles = batch * rows * ceil_div(columns, length)
-    gate_blocks = None if gates is None else plane_blocks(gates, spec.gate_width, length)
+    written = plane_blocks(planes, channels, length), None if gates is None else plane_blocks(gates, spec.gate_width)
     return DescriptorLaunch(
-        project_hopper_kernel,
-        _grid(tiles, config, facts),
+        project_wide_hopper_kernel if spec.stores_gate else project_hopper_kernel,
+        (min(facts.sm_count, ceil_div(tiles, 2)),),
         facts,
-        [
-            pair_blocks(x, length),
-            None,
-            _matrix_blocks(spec, inputs_shape, 128),
-            None,
-            plane_blocks(planes, channels, length),
-            gate_blocks,
-        ],
+        [pair_blocks(x, length), None, _matrix_blocks(spec, inputs_shape, 128), None, *written],
         tiles=tiles,
         tiles_per_row=ceil_div(columns, length),
         padded_rows=rows,
         **named_strides("mask", mask),
         eps=spec.eps,
         S=shape,
-        num_warps=config.warps,
-        maxnreg=_REGISTERS[config.workers * config.warps // 4 + (slots < needed)],
+        num_warps=4,
+        maxnreg=_THREE_WARPGROUPS if spec.stores_gate else _TWO_WARPGROUPS,
         launch_pdl=True,
     )
 
@@ -107,35 +97,46 @@ class _FinishLaunch(DescriptorLaunch):
 
 
 def finish(
-    spec: Spec, facts: DeviceFacts, config: WorkerConfig, x: Tensor, t: Tensor, y: Tensor, scale: float
+    spec: Spec, facts: DeviceFacts, config: FinishConfig, x: Tensor, t: Tensor, y: Tensor, scale: float
 ) -> DescriptorLaunch:
     batch, rows, columns, _ = x.shape
     inputs_shape, output_shape, (_, halves) = packed_shapes(spec)
-    stored = spec.stores_gate
-    shape = FinishShape(
-        x_blocks=spec.width // 64,
-        t_blocks=spec.hidden // 64,
-        gate_blocks=spec.gate_width // 64,
-        source_blocks=(spec.hidden // 64 if spec.gate_before else 1) if stored else spec.width // 64,
-        stored_gate=stored,
-        gate_before=spec.gate_before,
-        add_input=spec.add_input,
-        has_bias=spec.has_bias,
-        norm_in_offset=halves,
-        norm_out_offset=(0 if stored else halves) + 2 * spec.width,
-        out_bias_offset=(0 if stored or spec.gate_before else halves) + 2 * spec.width + 2 * spec.hidden,
-        gate_bias_offset=halves + 3 * spec.width + 6 * spec.hidden,
-        counter_offset=halves - 1,
-        dynamic=config.dynamic,
-        workers=config.workers,
-        staging=config.staging,
-    )
+    norm_out, out_bias = 2 * spec.width, 2 * spec.width + 2 * spec.hidden
+    common: dict[str, Any] = {
+        "x_blocks": spec.width // 64,
+        "t_blocks": spec.hidden // 64,
+        "gate_before": spec.gate_before,
+        "add_input": spec.add_input,
+        "has_bias": spec.has_bias,
+        "counter_offset": halves - 1,
+        "workers": config.workers,
+    }
+    shape: Constants
+    matrices: tuple[Blocks | None, Blocks]
+    if spec.stores_gate:
+        gate_buffers = spec.hidden // 64 if spec.gate_before else 1
+        shape = WideFinishShape(
+            **common,
+            gate_buffers=gate_buffers,
+            norm_out_offset=norm_out,
+            out_bias_offset=out_bias,
+            staging=config.staging,
+        )
+        source, matrices = plane_blocks(t, spec.gate_width), (None, _matrix_blocks(spec, output_shape, 64))
+    else:
+        shape = FinishShape(
+            **common,
+            norm_in_offset=halves,
+            norm_out_offset=halves + norm_out,
+            out_bias_offset=out_bias if spec.gate_before else halves + out_bias,
+            gate_bias_offset=halves + 3 * spec.width + 6 * spec.hidden,
+        )
+        source = pair_blocks(x)
+        matrices = _matrix_blocks(spec, inputs_shape, spec.gate_width), _matrix_blocks(spec, output_shape, spec.width)
     tiles = batch * rows * ceil_div(columns, 64)
-    source = plane_blocks(t, spec.gate_width) if stored else pair_blocks(x)
-    matrices = _matrix_blocks(spec, inputs_shape, 64), _matrix_blocks(spec, output_shape, 64)
     return _FinishLaunch(
-        finish_hopper_kernel,
-        _grid(tiles, config, facts),
+        finish_wide_hopper_kernel if spec.stores_gate else finish_hopper_kernel,
+        (min(facts.sm_count * config.blocks, ceil_div(tiles, config.workers)),),
         facts,
         [source, None, plane_blocks(t, spec.hidden), *matrices, None, pair_blocks(y)],
         tiles=tiles,
@@ -145,7 +146,7 @@ def finish(
         t_eps=spec.eps * scale**2,
         S=shape,
         num_warps=4,
-        maxnreg=_REGISTERS[config.workers],
+        maxnreg=_TWO_WARPGROUPS,
         launch_pdl=True,
     )
 
@@ -176,8 +177,16 @@ def multiply(
         tiles=tiles,
         depth=left.shape[2],
         scale=scale,
-        S=MultiplyShape(config.panels, config.panel_width, slots, left_transposed, right_transposed, scale != 1),
+        S=MultiplyShape(
+            config.panels,
+            config.panel_width,
+            slots,
+            left_transposed,
+            right_transposed,
+            scale != 1,
+            config.panel_width == 256,
+        ),
         num_warps=8,
-        maxnreg=_REGISTERS[3],
+        maxnreg=_THREE_WARPGROUPS,
         launch_pdl=True,
     )

@@ -11,7 +11,7 @@ from trinorm.runtime.device import DeviceFacts, device_facts
 from trinorm.runtime.overlap import check_writable
 from trinorm.runtime.plans import PlanCache
 from trinorm.triangle import blocked, reference
-from trinorm.triangle.configs import hopper_obstacle
+from trinorm.triangle.hopper_configs import hopper_obstacle
 from trinorm.triangle.spec import Options, Spec, resolve_arithmetic
 from trinorm.triangle.stages import Stages, batched
 from trinorm.triangle.weights import NAMES, FlatWeights

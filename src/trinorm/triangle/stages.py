@@ -1,6 +1,6 @@
 """The stages of the forward pass, over any block of rows and columns.
 
-`x`, `y` and the mask are `[B, I, J, ...]` with any strides, but dense channels. Between the stages, values are *planes*:
+`x`, `y` and the mask are `[B, I, J, ...]` with any strides, but dense channels. Between stages, values are *planes*:
 dense, channel-first `[channels, B, I, J]`, with I and J padded to a multiple of 16.
 """
 
@@ -15,7 +15,7 @@ from trinorm.runtime.plans import PlanCache
 from trinorm.runtime.sizes import round_up
 from trinorm.triangle import tunables
 from trinorm.triangle.backends import launch_module
-from trinorm.triangle.configs import LONGEST_OWN_PRODUCT
+from trinorm.triangle.hopper_configs import LONGEST_OWN_PRODUCT
 from trinorm.triangle.packing import Packed, new_packed, packed_shapes
 from trinorm.triangle.spec import LENGTH_MULTIPLE, Spec
 from trinorm.triangle.weights import FlatWeights

@@ -10,7 +10,8 @@ from torch import Tensor
 from trinorm.runtime.device import DeviceFacts
 from trinorm.triangle import reference
 from trinorm.triangle.backends import launch_module
-from trinorm.triangle.configs import MultiplyKey, PanelKey, StageKey
+from trinorm.triangle.configs import MultiplyKey, StageKey
+from trinorm.triangle.hopper_configs import PanelKey
 from trinorm.triangle.packing import Packed, new_packed, packed_shapes
 from trinorm.triangle.spec import Options, Spec
 from trinorm.triangle.weights import NAMES, FlatWeights, expected_shapes, unflatten

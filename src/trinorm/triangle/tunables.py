@@ -10,18 +10,16 @@ from torch import Tensor
 
 from trinorm.runtime.device import DeviceFacts
 from trinorm.runtime.sizes import round_up
-from trinorm.triangle import configs, trials
+from trinorm.triangle import configs, hopper_configs, trials
 from trinorm.triangle.backward import configs as backward_configs
 from trinorm.triangle.backward import trials as backward_trials
 from trinorm.triangle.configs import (
     MultiplyConfig,
     MultiplyKey,
-    PanelConfig,
-    PanelKey,
     StageKey,
     TileConfig,
-    WorkerConfig,
 )
+from trinorm.triangle.hopper_configs import FinishConfig, PanelConfig, PanelKey, ProjectConfig
 from trinorm.triangle.spec import Spec
 from trinorm.tuning.tunable import Tunable
 
@@ -42,7 +40,9 @@ def panel_key(spec: Spec, left: Tensor, right: Tensor) -> PanelKey:
 
 
 def _column_buckets(key: PanelKey) -> list[PanelKey]:
-    return [dataclasses.replace(key, columns=columns) for columns in range(128, configs.LONGEST_OWN_PRODUCT + 1, 128)]
+    return [
+        dataclasses.replace(key, columns=columns) for columns in range(128, hopper_configs.LONGEST_OWN_PRODUCT + 1, 128)
+    ]
 
 
 def _panel_keys(widths: Sequence[int] | None, dtype: torch.dtype | None) -> list[PanelKey]:
@@ -101,11 +101,11 @@ def _stage(
 
 PROJECT = {
     "triton": _stage("project", "triton", TileConfig, configs.tile_candidates),
-    "hopper": _stage("project", "hopper", WorkerConfig, configs.project_worker_candidates),
+    "hopper": _stage("project", "hopper", ProjectConfig, hopper_configs.project_candidates),
 }
 FINISH = {
     "triton": _stage("finish", "triton", TileConfig, configs.tile_candidates),
-    "hopper": _stage("finish", "hopper", WorkerConfig, configs.finish_worker_candidates),
+    "hopper": _stage("finish", "hopper", FinishConfig, hopper_configs.finish_candidates),
 }
 MULTIPLY = Tunable(
     name="triangle.multiply",
@@ -123,8 +123,8 @@ MULTIPLY_HOPPER = Tunable(
     backend="hopper",
     key_type=PanelKey,
     config_type=PanelConfig,
-    heuristic=lambda key, facts: configs.panel_candidates(key, facts)[0],
-    candidates=configs.panel_candidates,
+    heuristic=lambda key, facts: hopper_configs.panel_candidates(key, facts)[0],
+    candidates=hopper_configs.panel_candidates,
     trial=functools.partial(trials.multiply, "hopper"),
     buckets=_column_buckets,
     keys=_panel_keys,

@@ -1,8 +1,8 @@
 """Building blocks of the Hopper kernels.
 
-One thread block stays on each multiprocessor. Its *workers*, of one or two warpgroups each, share the weights in shared
-memory and take tiles independently, so one's products overlap another's arithmetic. A tile is 64 pairs for each
-warpgroup: a tuple of *blocks* of 64 channels, held in the register layout that the tensor cores read and write.
+Thread blocks stay on their multiprocessors. Their *workers*, of one warpgroup each, share the weights in shared memory
+and take tiles of pairs independently, so one's products overlap another's arithmetic. A tile is a tuple of *blocks* of
+64 pairs and 64 channels, held in the register layout that the tensor cores read and write.
 """
 
 from trinorm.runtime.gluon import (
@@ -23,22 +23,11 @@ def product_layout(warps, columns):
     return gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[warps, 1], instr_shape=[16, columns, 16])
 
 
-# The layouts of a worker with one warpgroup.
 BLOCK = gl.constexpr(product_layout(4, 64))
 DOUBLE = gl.constexpr(product_layout(4, 128))
 PAIRS = gl.constexpr(gl.SliceLayout(1, BLOCK.value))
 CHANNELS = gl.constexpr(gl.SliceLayout(0, BLOCK.value))
-
-
-@gluon.jit
-def next_slot(slot, phase, SLOTS: gl.constexpr):
-    wraps = slot == SLOTS - 1
-    return gl.where(wraps, 0, slot + 1), phase ^ wraps
-
-
-@gluon.jit
-def as_block(buffer):
-    return buffer.reshape([buffer.shape[2], buffer.shape[3]])
+THREADS = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 
 
 @gluon.jit
@@ -50,31 +39,68 @@ def new_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr):
 
 
 @gluon.jit
+def new_buffers(Tensor, COUNT: gl.constexpr):
+    return gl.allocate_shared_memory(Tensor.dtype, [COUNT] + Tensor.block_type.shape, Tensor.layout)
+
+
+@gluon.jit
+def next_slot(slot, phase, SLOTS: gl.constexpr):
+    wraps = slot == SLOTS - 1
+    return gl.where(wraps, 0, slot + 1), phase ^ wraps
+
+
+@gluon.jit
 def wait_for_earlier_kernels():
-    """These kernels start before the one ahead of them ends. Nothing may touch global memory before this call."""
-    gl.inline_asm_elementwise(
-        "griddepcontrol.wait; griddepcontrol.launch_dependents; // $0", "=r,~{memory}", [], gl.int32, False, 1
+    """These kernels may start before the one ahead of them ends. Nothing may touch global memory before this call."""
+    gl.inline_asm_elementwise("griddepcontrol.wait; // $0", "=r,~{memory}", [], gl.int32, False, 1)
+
+
+@gluon.jit
+def locate(tile, rows, tiles_per_row, LENGTH: gl.constexpr = 0):
+    """A tile's batch, row and first column. Past the last tile, loads give zeros and stores do nothing."""
+    tile, rows, tiles_per_row = tile.to(gl.uint32), gl.cast(rows, gl.uint32), gl.cast(tiles_per_row, gl.uint32)
+    line = tile // tiles_per_row
+    column = tile % tiles_per_row * (LENGTH if LENGTH else 16 * gl.num_warps())
+    return (line // rows).to(gl.int32), (line % rows).to(gl.int32), column.to(gl.int32)
+
+
+@gluon.jit
+def new_boards(WORKERS: gl.constexpr):
+    """Where the thread that holds a ticket shows it to the rest of its worker."""
+    return gl.allocate_shared_memory(gl.int32, [WORKERS, 128], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+
+
+@gluon.jit
+def take_ticket(Counter, tiles):
+    """Ask for another tile, without waiting for the answer. Only the worker's first thread gets one.
+
+    Tiles taken in order keep neighbours together in time, which DRAM rewards with 7%. A worker takes one ticket for
+    each tile that it does, so the counter wraps to zero with the last, ready for the next launch.
+    """
+    # After an atomic addition, the assembler would wait at once, to share the result within the warp.
+    return gl.inline_asm_elementwise(
+        "{ .reg .pred p; setp.eq.u32 p, $1, 0; mov.u32 $0, 0; @p atom.relaxed.gpu.global.inc.u32 $0, [$2], $3; }",
+        "=&r,r,l,r",
+        [gl.arange(0, 128, layout=THREADS), Counter, tiles - 1],
+        gl.int32,
+        False,
+        1,
     )
 
 
 @gluon.jit
-def locate(tile, rows, tiles_per_row):
-    """A tile's batch, row and first column. Past the last tile, loads give zeros and stores do nothing."""
-    line = tile // tiles_per_row
-    return line // rows, line % rows, tile % tiles_per_row * (16 * gl.num_warps())
+def redeem_ticket(ticket, board, WORKERS: gl.constexpr):
+    """The ticket's tile. The worker's warps meet here, so whatever they have read before may then be overwritten."""
+    board.store(ticket)
+    barrier()
+    return gl.num_programs(0) * WORKERS + gl.max(board.slice(0, 1).load(THREADS), 0)
 
 
 @gluon.jit
-def claim_tile(Counter, tiles, started):
-    """The first tile that no worker has taken. The first `started` tiles were handed out at the start.
-
-    Tiles taken in order keep neighbours together in time, which DRAM rewards. A worker calls this once for each tile
-    that it does, so the last call knows that it is the last, and leaves the counter at zero for the next launch.
-    """
-    Counter = Counter.to(gl.pointer_type(gl.int32))
-    ticket = gl.atomic_add(Counter, 1, sem="relaxed")
-    gl.store(Counter, 0, mask=ticket == tiles - 1)
-    return started + ticket
+def prefetch(Vector, LENGTH: gl.constexpr):
+    """Bring fp32 values into L1 while the first tile is on its way. Its arithmetic would wait for each line in turn."""
+    sector = gl.minimum(8 * gl.arange(0, 128, layout=THREADS), LENGTH - 1)
+    gl.inline_asm_elementwise("prefetch.global.L1 [$1]; // $0", "=r,l", [Vector + sector], gl.int32, False, 1)
 
 
 @gluon.jit
@@ -94,10 +120,23 @@ def request_planes(Planes, place, first_block, buffers, first_buffer, ready, wan
 
 
 @gluon.jit
-def read_pairs(buffers, first, COUNT: gl.constexpr):
+def request_matrix(Matrix, first_row, buffers, first_buffer, ready, ROWS: gl.constexpr, COLUMNS: gl.constexpr):
+    """Start loading ROWS × COLUMNS blocks of weights, row by row."""
+    for index in range(ROWS * COLUMNS):
+        corner = [(first_row + index // COLUMNS) * Matrix.block_type.shape[0], index % COLUMNS * 64]
+        tma_load(Matrix, corner, ready, buffers.index(first_buffer + index))
+
+
+@gluon.jit
+def as_matrix(buffer):
+    return buffer.reshape([buffer.shape[2], buffer.shape[3]])
+
+
+@gluon.jit
+def read_pairs(buffers, first, COUNT: gl.constexpr, START: gl.constexpr = 0):
     tile = ()
     for index in gl.static_range(COUNT):
-        tile = tile + (as_block(buffers.index(first + index)).load(product_layout(gl.num_warps(), 64)),)
+        tile = tile + (as_matrix(buffers.index(first + index)).slice(START, 64).load(BLOCK),)
     return tile
 
 
@@ -105,8 +144,22 @@ def read_pairs(buffers, first, COUNT: gl.constexpr):
 def read_planes(buffers, first, COUNT: gl.constexpr):
     tile = ()
     for index in gl.static_range(COUNT):
-        tile = tile + (as_block(buffers.index(first + index)).permute((1, 0)).load(product_layout(gl.num_warps(), 64)),)
+        tile = tile + (as_matrix(buffers.index(first + index)).permute((1, 0)).load(BLOCK),)
     return tile
+
+
+@gluon.jit
+def wait_for_staging(RUNNING: gl.constexpr):
+    """Until all but this worker's last RUNNING stores have read their buffers."""
+    tma_store_wait(RUNNING)
+    barrier()
+
+
+@gluon.jit
+def publish_staging():
+    """Let the tensor memory accelerator see what every warp has staged."""
+    fence_async_shared()
+    barrier()
 
 
 @gluon.jit
@@ -114,21 +167,54 @@ def send(Target, corner, block, staging, worker, sent, TRANSPOSE: gl.constexpr, 
     """Store a block through the least recently used of this worker's STAGING buffers. Returns the next `sent`."""
     buffer = staging.index(worker * STAGING + sent)
     block = block.to(buffer.dtype)
-    tma_store_wait(STAGING - 1)
-    barrier()
+    wait_for_staging(STAGING - 1)
     if TRANSPOSE:
-        as_block(buffer).permute((1, 0)).store(block)
+        as_matrix(buffer).permute((1, 0)).store(block)
     else:
-        as_block(buffer).store(block)
-    fence_async_shared()
-    barrier()
+        as_matrix(buffer).store(block)
+    publish_staging()
     tma_store(Target, corner, buffer)
     return gl.where(sent == STAGING - 1, 0, sent + 1)
 
 
 @gluon.jit
+def pair_offsets(place, strides):
+    """Of the 64 pairs at `place`, in a tensor with these strides."""
+    column = place[2] + gl.arange(0, 64, layout=PAIRS)
+    return place[0].to(gl.int64) * strides[0] + place[1].to(gl.int64) * strides[1] + column.to(gl.int64) * strides[2]
+
+
+@gluon.jit
+def pairs_inside(Pairs, place):
+    column = place[2] + gl.arange(0, 64, layout=PAIRS)
+    return (place[0] < Pairs.shape[0]) & (place[1] < Pairs.shape[1]) & (column < Pairs.shape[2])
+
+
+@gluon.jit
+def load_mask(Mask, strides, place, inside, HAS_MASK: gl.constexpr):
+    """In its own dtype, so that nothing waits for it yet. Padding gets zero."""
+    mask = inside
+    if HAS_MASK:
+        mask = gl.load(Mask + pair_offsets(place, strides), mask=inside, other=0)
+    return mask
+
+
+@gluon.jit
+def load_residual(X, strides, place, inside, block):
+    channel = block * 64 + gl.arange(0, 64, layout=CHANNELS)
+    return gl.load(X + pair_offsets(place, strides)[:, None] + channel[None, :], mask=inside[:, None])
+
+
+@gluon.jit
 def per_channel(Vector):
-    return gl.load(Vector + gl.arange(0, 64, layout=gl.SliceLayout(0, product_layout(gl.num_warps(), 64))))[None, :]
+    return gl.load(Vector + gl.arange(0, 64, layout=CHANNELS))[None, :]
+
+
+@gluon.jit
+def with_bias(block, Bias, HAS_BIAS: gl.constexpr):
+    if HAS_BIAS:
+        block += per_channel(Bias)
+    return block
 
 
 @gluon.jit
@@ -176,12 +262,25 @@ def normalize(tile, Norm, eps, dtype: gl.constexpr, RESULT: gl.constexpr):
 
 
 @gluon.jit
-def start_linear(operands, weights, first, total):
-    """Start a product with consecutive buffers of weights. `total` gives only its shape."""
+def start_linear(operands, weights, first):
+    """Start a product with consecutive buffers of weights."""
+    COLUMNS: gl.constexpr = weights.shape[1]
+    total = gl.zeros([64, COLUMNS], gl.float32, product_layout(4, COLUMNS))
     for index in gl.static_range(len(operands)):
         block = weights.index(first + index).permute((1, 0))
         total = warpgroup_mma(operands[index], block, total, use_acc=index > 0, is_async=True)
     return total
+
+
+@gluon.jit
+def split_blocks(total):
+    """A product of 64 or 128 channels, as a tile."""
+    if total.shape[1] == 64:
+        tile = (total,)
+    else:
+        low, high = total.reshape([64, 2, 64]).permute((0, 2, 1)).split()
+        tile = gl.convert_layout(low, BLOCK, assert_trivial=True), gl.convert_layout(high, BLOCK, assert_trivial=True)
+    return tile
 
 
 @gluon.jit
@@ -191,29 +290,8 @@ def tanh(x):
 
 
 @gluon.jit
-def work(task, index: gl.constexpr, function: gl.constexpr, S: gl.constexpr):
-    function(task, index, S)
-
-
-@gluon.jit
-def run_workers(function: gl.constexpr, task, S: gl.constexpr):
-    """Call `function(task, index, S)` in each of `S.workers` warpgroups."""
-    if S.workers == 1:
-        work(task, 0, function, S)
-    elif S.workers == 2 and gl.num_warps() == 8:
-        gl.warp_specialize([(work, (task, 0, function, S)), (work, (task, 1, function, S))], [8], [128])
-    elif S.workers == 2:
-        gl.warp_specialize([(work, (task, 0, function, S)), (work, (task, 1, function, S))], [4], [248])
-    elif S.workers == 3:
-        gl.warp_specialize(
-            [(work, (task, 0, function, S)), (work, (task, 1, function, S)), (work, (task, 2, function, S))],
-            [4, 4],
-            [168, 168],
-        )
-    else:
-        gl.warp_specialize(
-            [(work, (task, 0, function, S)), (work, (task, 1, function, S)),
-             (work, (task, 2, function, S)), (work, (task, 3, function, S))],
-            [4, 4, 4],
-            [128, 128, 128],
-        )  # fmt: skip
+def gated_values(total, Biases, mask, HAS_BIAS: gl.constexpr):
+    """From the halved product with 64 rows of values and their 64 rows of gates."""
+    value, gate = split_blocks(total)
+    mask = mask.to(gl.float32)[:, None]
+    return with_bias(value, Biases, HAS_BIAS) * (tanh(with_bias(gate, Biases + 64, HAS_BIAS)) * mask + mask)

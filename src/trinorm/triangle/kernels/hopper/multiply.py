@@ -29,6 +29,7 @@ class MultiplyShape(Constants):
     left_transposed: bool  # whether it is stored as [k, row]
     right_transposed: bool  # whether it is stored as [column, k]
     scaled: bool
+    deferred: bool
 
 
 @gluon.jit
@@ -73,6 +74,20 @@ def wait_for_all_but(RUNNING: gl.constexpr, totals):
 
 
 @gluon.jit
+def cut(panels):
+    if panels[0].shape[1] == 256:
+        low, high = panels[0].reshape([128, 2, 128]).permute((0, 2, 1)).split()
+        layout: gl.constexpr = product_layout(8, 128)
+        pieces = (
+            gl.convert_layout(low, layout, assert_trivial=True),
+            gl.convert_layout(high, layout, assert_trivial=True),
+        )
+    else:
+        pieces = panels
+    return pieces
+
+
+@gluon.jit
 def send_panel(Out, corner, values, staging):
     tma_store_wait(0)
     barrier()
@@ -85,6 +100,9 @@ def send_panel(Out, corner, values, staging):
 @gluon.jit
 def multiply_steps(Out, lefts, rights, staging, full, empty, tiles, depth, scale, S: gl.constexpr):
     slot, phase = gl.to_tensor(0), gl.to_tensor(0)
+    # The first tile has no predecessor to store, so a stand-in goes past the last batch, where stores do nothing.
+    batch, row, column = Out.shape[0] + 0, gl.to_tensor(0), gl.to_tensor(0)
+    pieces = cut((gl.zeros([128, S.panel_width], Out.dtype, product_layout(8, S.panel_width)),))
     for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
         totals = ()
         for _ in gl.static_range(S.panels):
@@ -99,20 +117,27 @@ def multiply_steps(Out, lefts, rights, staging, full, empty, tiles, depth, scale
                 started = started + (warpgroup_mma(left, right, totals[panel], use_acc=k > 0, is_async=True),)
             totals = wait_for_all_but(S.panels, started)
             mbarrier.arrive(empty.index((slot + S.slots - 1) % S.slots), pred=k > 0)
+            if S.deferred:
+                for piece in gl.static_range(len(pieces)):
+                    if k == gl.minimum(piece * 128, (depth - 1) // 64 * 64):
+                        send_panel(Out, [batch, row, column + piece * 128], pieces[piece], staging)
             slot, phase = next_slot(slot, phase, S.slots)
         results = wait_for_all_but(0, totals)
         mbarrier.arrive(empty.index((slot + S.slots - 1) % S.slots))
 
         batch, row, column = locate_tile(tile, Out, S)
+        rounded = ()
         for panel in gl.static_range(S.panels):
-            values = (results[panel] * scale if S.scaled else results[panel]).to(Out.dtype)
-            start = column + panel * S.panel_width
-            if S.panel_width == 256:
-                low, high = values.reshape([128, 2, 128]).permute((0, 2, 1)).split()
-                send_panel(Out, [batch, row, start], low, staging)
-                send_panel(Out, [batch, row, start + 128], high, staging)
-            else:
-                send_panel(Out, [batch, row, start], values, staging)
+            rounded = rounded + ((results[panel] * scale if S.scaled else results[panel]).to(Out.dtype),)
+        if S.deferred:
+            pieces = cut(rounded)
+        else:
+            now = cut(rounded)
+            for piece in gl.static_range(len(now)):
+                send_panel(Out, [batch, row, column + piece * 128], now[piece], staging)
+    if S.deferred:
+        for piece in gl.static_range(len(pieces)):
+            send_panel(Out, [batch, row, column + piece * 128], pieces[piece], staging)
     tma_store_wait(0)
 
 
