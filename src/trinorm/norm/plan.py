@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._dynamo.guards import _empty_strided_cuda  # type: ignore[attr-defined]
 
 from trinorm.norm.formula import Formula, Wanted
 from trinorm.norm.layouts import LARGEST_SMALL_OFFSET, Layout, dense_layout, layout_of
 from trinorm.norm.tilings import NormKey, Tiling, norm_key
+from trinorm.runtime.allocate import allocator
 from trinorm.runtime.backend import Runner
 from trinorm.runtime.device import DeviceFacts
 from trinorm.runtime.launch import Launch
@@ -131,18 +131,7 @@ def _widest(*loaded: Tensor | None) -> torch.dtype:
 
 def _allocator(facts: DeviceFacts, shape: Sequence[int], dtype: torch.dtype | None) -> Any:
     """A function that returns a new contiguous tensor; None without a dtype."""
-    if dtype is None:
-        return None
-    size, strides = tuple(shape), torch.empty(shape, device="meta").stride()
-    device, index, on_cuda = facts.device, facts.device.index, facts.device.type == "cuda"
-
-    def new() -> Tensor:
-        # The compiler's own allocator skips the dispatcher, which halves its time. It knows only the current device.
-        if on_cuda and torch._C._cuda_getDevice() == index:
-            return _empty_strided_cuda(size, strides, dtype)  # type: ignore[no-any-return]
-        return torch.empty(size, dtype=dtype, device=device)
-
-    return new
+    return None if dtype is None else allocator(tuple(shape), dtype, facts.device)
 
 
 def _settings(layouts: dict[str, Layout], tiling: Tiling, formula: Formula) -> dict[str, Any]:

@@ -69,7 +69,8 @@ class Launch:
 
     def compile(self, *pointers: Any) -> Any:
         """Compile for Triton's current target, exactly as a launch with these pointers would."""
-        return self.kernel.warmup(*pointers, grid=self.grid, **self.settings)
+        # Fusing multiplications with additions is the default only up to Triton 3.9.
+        return self.kernel.warmup(*pointers, grid=self.grid, enable_fp_fusion=True, **self.settings)
 
     def _launch_through_triton(self, pointers: tuple[Any, ...]) -> None:
         thread = threading.get_ident()

@@ -66,7 +66,8 @@ def check_weights(weights: FlatWeights, x: Tensor, gate: str) -> None:
             if name.endswith("_bias"):
                 continue
             raise TypeError(f"{name} is None, expected a tensor of shape {shape}")
-        _check_float_tensor(name, weight)
+        if not isinstance(weight, Tensor) or weight.dtype not in FLOAT_DTYPES:
+            _check_float_tensor(name, weight)
         if weight.shape != shape:
             raise ValueError(
                 f"{name} has shape {tuple(weight.shape)}, expected {shape} for C = {width} (from x), "

@@ -20,7 +20,7 @@ SIDES = {"left": (0, 1), "right": (1, 1), "both": (0, 2)}
 
 
 def dot_precision(spec: Spec, facts: DeviceFacts) -> str:
-    """Triton's name for the arithmetic of fp32 operands. Three TF32 products are as exact as one in fp32, and faster."""
+    """Triton's name for the arithmetic of fp32 operands. Three TF32 products are as exact as one in fp32."""
     if spec.dtype.itemsize == 2 or not facts.capability:
         return "ieee"
     return "tf32" if spec.arithmetic == "tf32" else "tf32x3"

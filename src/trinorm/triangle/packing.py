@@ -1,10 +1,11 @@
-"""The layout in which kernels read the weights. They are packed anew in each call: an optimizer changes them in place."""
+"""The layout in which kernels read the weights. Each call packs them anew: optimizers change them in place."""
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from trinorm.runtime.allocate import empty
 from trinorm.runtime.sizes import round_up
 from trinorm.triangle.spec import WIDTH_MULTIPLE, Spec
 
@@ -17,6 +18,7 @@ class Packed(NamedTuple):
 
     `vectors` is fp32: `norm_in`'s weight and bias, `norm_out`'s weight and bias, `out`'s bias, then a bias for each row
     of `inputs`. Its second row is half of its first, which saves the Hopper kernels' sigmoid two multiplications.
+    The first row's last entry is their tile counter, which is zero between launches.
     """
 
     inputs: Tensor
@@ -38,7 +40,5 @@ def packed_shapes(spec: Spec) -> tuple[tuple[int, int], ...]:
 
 def new_packed(shapes: tuple[tuple[int, int], ...], dtype: torch.dtype, device: torch.device) -> Packed:
     return Packed(
-        torch.empty(shapes[0], dtype=dtype, device=device),
-        torch.empty(shapes[1], dtype=dtype, device=device),
-        torch.empty(shapes[2], dtype=torch.float32, device=device),
+        empty(shapes[0], dtype, device), empty(shapes[1], dtype, device), empty(shapes[2], torch.float32, device)
     )

@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trinorm.runtime.backend import Offer, Route, requested_backend
+from trinorm.runtime.allocate import empty
+from trinorm.runtime.backend import Offer, Route, Runner, requested_backend
 from trinorm.runtime.device import DeviceFacts, device_facts
 from trinorm.runtime.overlap import check_writable
 from trinorm.runtime.plans import PlanCache
-from trinorm.triangle import blocked, reference
+from trinorm.triangle import blocked, reference, self_check
 from trinorm.triangle.hopper_configs import hopper_obstacle
 from trinorm.triangle.spec import Options, Spec, resolve_arithmetic
 from trinorm.triangle.stages import Stages, batched
@@ -53,7 +54,7 @@ def describe(x: Tensor, weights: FlatWeights, options: Options) -> Spec:
         options.eps,
         options.add_input,
         resolve_arithmetic(options.arithmetic, x.device),
-        any(weights[index] is not None for index in _LINEAR_BIASES),
+        any([weights[index] is not None for index in _LINEAR_BIASES]),
     )
 
 
@@ -66,7 +67,7 @@ def route(x: Tensor, spec: Spec) -> Route:
         offers: dict[str, Offer] = {"torch": lambda: _run_reference}
         for backend in ("hopper", "triton"):
             offers[backend] = obstacle(backend, spec, x.dtype, aligned, facts) or functools.partial(
-                _kernel_runner, backend, spec, facts
+                _kernel_runner, backend, spec, x.dtype, facts
             )
         found = _routes.keep(key, Route("triangle_multiply", facts, offers))
     return found
@@ -83,13 +84,24 @@ def obstacle(backend: str, spec: Spec, x_dtype: torch.dtype, aligned: bool, fact
         return "its kernels do not compute in float64"
     if max(spec.width, spec.hidden) > WIDEST:
         return f"its kernels take widths up to {WIDEST}, and C = {spec.width}, H = {spec.hidden}"
-    if backend == "hopper":
-        return hopper_obstacle(spec, x_dtype, facts) if aligned else "x's rows do not start at multiples of 16 bytes"
-    return None
+    if backend != "hopper" or facts.capability != 90:
+        return None
+    if not aligned:
+        return "x's rows do not start at multiples of 16 bytes"
+    return hopper_obstacle(spec, x_dtype, facts) or (self_check.obstacle() if facts.device.type == "cuda" else None)
 
 
-def _kernel_runner(backend: str, spec: Spec, facts: DeviceFacts) -> functools.partial[Tensor]:
-    return functools.partial(_run_kernels, Stages(backend, spec, facts))
+def _kernel_runner(backend: str, spec: Spec, x_dtype: torch.dtype, facts: DeviceFacts) -> Runner:
+    run = functools.partial(_run_kernels, Stages(backend, spec, facts))
+    if backend == "hopper" and self_check.is_needed():
+        self_check.verify(
+            lambda *call: [run(*call, False, None)],
+            lambda *call: [reference.triangle_multiply(*call)],
+            spec,
+            x_dtype,
+            facts,
+        )
+    return run
 
 
 def _run_reference(
@@ -130,7 +142,7 @@ def _update_whole(
     planes = None if kept is None else [ab, t]
     del ab  # unless it is kept, the result takes its place
     if y is None:
-        y = torch.empty(x.shape, dtype=options.out_dtype, device=x.device)
+        y = empty(x.shape, options.out_dtype, stages.facts.device)
     stages.finish(x, t, gates, packed, y, scale)
     if planes:
         kept.extend(planes)

@@ -9,6 +9,7 @@ import math
 import torch
 from torch import Tensor
 
+from trinorm.runtime.allocate import empty
 from trinorm.runtime.device import DeviceFacts
 from trinorm.runtime.launch import Launch
 from trinorm.runtime.plans import PlanCache
@@ -61,7 +62,7 @@ class Stages:
 
     def new_planes(self, channels: int, batch: int, rows: int, columns: int) -> Tensor:
         shape = (channels, batch, round_up(rows, LENGTH_MULTIPLE), round_up(columns, LENGTH_MULTIPLE))
-        return torch.empty(shape, dtype=self.spec.dtype, device=self.facts.device)
+        return empty(shape, self.spec.dtype, self.facts.device)
 
     def new_gates(self, batch: int, rows: int, columns: int) -> Tensor | None:
         """Planes for the output gate, where `project` stores it for `finish`."""

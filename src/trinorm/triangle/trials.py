@@ -34,15 +34,24 @@ class Scene:
         return scratch(channels, *self.x.shape[:3], dtype=self.spec.dtype, device=self.x.device, seed=seed)
 
 
+def scratch_weights(spec: Spec, dtype: torch.dtype, device: torch.device) -> FlatWeights:
+    weights: list[Tensor | None] = []
+    shapes = expected_shapes(spec.width, spec.hidden, spec.gate_before)
+    for seed, (name, shape) in enumerate(zip(NAMES, shapes, strict=True)):
+        weight = scratch(*shape, dtype=dtype, device=device, seed=seed)
+        if len(shape) == 2:
+            weights.append(weight / shape[1] ** 0.5)
+        else:
+            weights.append(weight if spec.has_bias or name.startswith("norm") else None)
+    return weights
+
+
 def make_scene(key: StageKey, facts: DeviceFacts) -> Scene:
     spec = Spec(key.width, key.hidden, key.gate_before, 1e-5, False, key.arithmetic, has_bias=False)
     exact = Options(False, key.gate_before, spec.eps, False, "float64", torch.float64, False)
     length = (768 if key.large else 384) if facts.is_gpu else 16
     dtype, device = getattr(torch, key.dtype), facts.device
-    weights: list[Tensor | None] = []
-    for seed, (name, shape) in enumerate(zip(NAMES, expected_shapes(*spec[:3]), strict=True)):
-        weight = scratch(*shape, dtype=dtype, device=device, seed=seed)
-        weights.append(weight if name.startswith("norm") else weight / shape[1] ** 0.5 if len(shape) == 2 else None)
+    weights = scratch_weights(spec, dtype, device)
     packed = new_packed(packed_shapes(spec), spec.dtype, device)
     if device.type != "meta":
         launch_module("triton").pack(spec, facts)(*weights, *packed)

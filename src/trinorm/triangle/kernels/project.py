@@ -32,8 +32,13 @@ def project_kernel(
     dtype: tl.constexpr = Planes.dtype.element_ty
     NormIn, _, _, Biases = find_vectors(Vectors, PADDED_C, PADDED_H)
     batch, row, column = locate(padded_rows, padded_columns, BLOCK_PAIRS)
-    inside, stored = (row < rows) & (column < columns), column < padded_columns
+    inside, stored = column < columns, column < padded_columns
     position = ((batch * padded_rows + row) * padded_columns + column)[:, None]
+    if row >= rows:
+        zeros = tl.zeros([BLOCK_PAIRS, BLOCK_OUT], dtype)
+        for plane in range(0, SIDES * H, BLOCK_OUT):
+            store_channels(Planes + position, plane_size, stored, plane + tl.arange(0, BLOCK_OUT), zeros, SIDES * H)
+        return
     X += (batch * x_batch + row * x_row + column * x_column)[:, None]
     mask = inside.to(tl.float32)
     if Mask is not None:
