@@ -39,9 +39,9 @@ def sharded_step(mesh, x, weights, mask, dy, function=trinorm.triangle_multiply,
     return whole(y.detach()), {name: whole(leaf.grad) for name, leaf in leaves.items()}
 
 
-def check_accuracy(mesh, length, width, hidden, *, dtype=torch.float32, autocast=None, memory=None, **options):
-    """Returns the kernels that ran on this rank."""
-    x, weights, mask, dy = draw(length, width, hidden, mesh.device_type, dtype=dtype, gate=options.get("gate", "after"))
+def check_accuracy(mesh, *sizes, dtype=torch.float32, bias=True, autocast=None, memory=None, **options):
+    """`sizes` are N, C and H. Returns the kernels that ran on this rank."""
+    x, weights, mask, dy = draw(*sizes, mesh.device_type, dtype=dtype, gate=options.get("gate", "after"), bias=bias)
     under_autocast = torch.autocast(mesh.device_type, autocast, enabled=autocast is not None)
     with recording() as records:
         function = under_autocast(trinorm.triangle_multiply)

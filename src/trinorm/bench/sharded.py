@@ -44,10 +44,10 @@ class _MirroredRanks(Ranks):
 def _contest(update: Update, count: int, device: torch.device) -> Contest:
     ranks, rows = _MirroredRanks(count, device), update.length // count
     tile, weights, mask_tile = Update(rows, update.channels, update.hidden)._inputs(Draw(device))
-    depth = Exchange(ranks, update.length, update.hidden, tile.dtype, device).depth
+    groups = Exchange(ranks, update.length, update.hidden, tile.dtype, device).groups
     channels = torch.arange(update.hidden, device=device)
-    first_ranks = channels - channels % (depth * count) + channels % depth
-    weights |= {name: weight[first_ranks] for name, weight in weights.items() if name.startswith(("left", "right"))}
+    first_ranks = torch.cat([channels[group.matrices].view(count, -1)[0].repeat(count) for group in groups])
+    weights = {name: w[first_ranks] if name.startswith(("left", "right")) else w for name, w in weights.items()}
     x, mask = tile.repeat(1, 1, count, 1), mask_tile.repeat(1, 1, count)
 
     lines, columns = sampled_lines(rows, device, 1), sampled_lines(update.length, device, 2)
@@ -64,7 +64,7 @@ def _contest(update: Update, count: int, device: torch.device) -> Contest:
 
 def _cases(scale: Scale) -> Iterator[Case]:
     if scale == "tiny":
-        updates = [Update(32, 16, 48)]
+        updates = [Update(16, 16, 104)]  # with two ranks, the last group is a short one
     elif scale == "quick":
         updates = [Update(2048)]
     else:

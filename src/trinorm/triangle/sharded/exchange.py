@@ -95,7 +95,7 @@ class Exchange:
         A target may be one of the sources. `kept` has `own_count` matrices for each source, to gather into; `own` is
         the group's slice of those.
         """
-        inbound = [_Lane(self, *pair) for pair in zip(sources, kept or [None] * len(sources), strict=True)]
+        inbound = [_Lane(self, source, kept[index] if kept else None) for index, source in enumerate(sources)]
         outbound = [_Lane(self, target, None) for target in targets]
         for group in self.groups[:_SLOTS]:
             for lane in inbound:
