@@ -51,8 +51,14 @@ def next_slot(slot, phase, SLOTS: gl.constexpr):
 
 @gluon.jit
 def wait_for_earlier_kernels():
-    """These kernels may start before the one ahead of them ends. Nothing may touch global memory before this call."""
+    """These kernels may start before the one ahead of them ends, and must wait before they touch its data."""
     gl.inline_asm_elementwise("griddepcontrol.wait; // $0", "=r,~{memory}", [], gl.int32, False, 1)
+
+
+@gluon.jit
+def release_next_kernel():
+    """Let the next kernel take over each multiprocessor as this one leaves it."""
+    gl.inline_asm_elementwise("griddepcontrol.launch_dependents; // $0", "=r", [], gl.int32, False, 1)
 
 
 @gluon.jit

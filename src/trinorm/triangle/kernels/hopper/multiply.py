@@ -18,7 +18,13 @@ from trinorm.runtime.gluon import (
     warpgroup_mma,
     warpgroup_mma_wait,
 )
-from trinorm.triangle.kernels.hopper.blocks import new_barriers, next_slot, product_layout, wait_for_earlier_kernels
+from trinorm.triangle.kernels.hopper.blocks import (
+    new_barriers,
+    next_slot,
+    product_layout,
+    release_next_kernel,
+    wait_for_earlier_kernels,
+)
 
 
 @dataclass(frozen=True)
@@ -148,6 +154,7 @@ def multiply_hopper_kernel(Left, Right, Out, tiles, depth, scale, S: gl.constexp
     staging = gl.allocate_shared_memory(Out.dtype, [1, 128, 128], Out.layout)
     full, empty = new_barriers(S.slots, 1), new_barriers(S.slots, 1)
     wait_for_earlier_kernels()
+    release_next_kernel()
     gl.warp_specialize(
         [
             (multiply_steps, (Out, lefts, rights, staging, full, empty, tiles, depth, scale, S)),

@@ -61,6 +61,8 @@ def project_worker(tensors, sizes, mask_strides, eps, memory, WORKER: gl.constex
     tile = gl.program_id(0) * 2 + WORKER
     place = locate(tile, padded_rows, tiles_per_row, 64 * S.runs)
     request_tile(X, place, x_buffers, WORKER * S.x_blocks, x_ready, tile < tiles, S)
+    # x was complete before the weights were packed, so only what follows has to wait for them.
+    wait_for_earlier_kernels()
     if WORKER == 0:
         mbarrier.expect(weights_ready, S.groups * S.x_blocks * Inputs.block_type.nbytes)
         request_matrix(Inputs, S.first_group, weights, 0, weights_ready, S.groups, S.x_blocks)
@@ -120,7 +122,6 @@ def project_hopper_kernel(
     # Workers cannot be passed None, so an absent mask gets a stand-in that they never touch.
     tensors = (X, Mask if S.has_mask else Vectors, Inputs, Vectors, Planes)
     sizes, mask_strides = (tiles, tiles_per_row, padded_rows), (mask_batch, mask_row, mask_column)
-    wait_for_earlier_kernels()
     gl.warp_specialize(
         [
             (project_worker, (tensors, sizes, mask_strides, eps, memory, 0, S)),
