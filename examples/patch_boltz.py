@@ -5,7 +5,7 @@ from boltz.model.layers.pairformer import PairformerNoSeqModule
 
 import trinorm
 
-device, length = ("cuda", 256) if torch.cuda.is_available() else ("cpu", 16)
+device, length = ("cuda", 256) if torch.cuda.is_available() else ("cpu", 8)
 model = PairformerNoSeqModule(token_z=128, num_blocks=2).to(device).eval()
 for parameter in model.parameters():
     if parameter.dim() == 2:

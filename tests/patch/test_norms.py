@@ -133,6 +133,19 @@ def test_a_norm_that_differs_in_one_dtype_keeps_its_forward_there(device):
         assert torch.equal(patched.half()(x.half()), norm.half()(x.half()))
 
 
+@pytest.mark.gpu
+def test_a_norm_that_needs_a_gpu_may_be_patched_before_it_moves_there(device):
+    def forward(module, x):
+        if not x.is_cuda:
+            raise RuntimeError("input must be a CUDA tensor")
+        return standard(x) * module.gain + module.shift
+
+    patched, _ = with_patched_copy(norm := randomized(custom(forward)))
+    x = torch.randn(4, 24, device=device)
+    with kernels("norm"):
+        assert_same(patched.to(device)(x), norm.to(device)(x))
+
+
 @pytest.mark.parametrize("name", ["LayerNorm", "epsilon in the code"])
 def test_results_keep_their_strides(name, device):
     patched, _ = with_patched_copy(norm := randomized(NORMS[name]()).to(device))
