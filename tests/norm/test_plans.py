@@ -33,7 +33,9 @@ def test_offsets_are_64_bit_where_they_must_be(rows, width, strides, large):
 
 
 def test_a_few_very_wide_rows_fill_the_gpu():
-    assert all(launch.grid[0] * launch.grid[1] >= 128 for launch in launches(2, 2**22))
+    scan, _, normalize = launches(2, 2**22)
+    assert scan.grid == normalize.grid
+    assert scan.grid[0] * scan.grid[1] >= 128
 
 
 @pytest.mark.parametrize("width", [768, 2**17])

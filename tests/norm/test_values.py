@@ -4,7 +4,6 @@ import random
 
 import pytest
 import torch
-import torch.nn.functional as F
 from support.accuracy import relative_error
 from support.norms import CENTERS, by_formula, check, draw
 
@@ -154,7 +153,7 @@ def test_nan_and_infinity_stay_in_their_rows(function, tiling, force_tiling, dev
     x[1, 49], x[2, 0] = torch.nan, torch.inf
     y = getattr(trinorm, function)(x, 50)
     assert torch.equal(y[[0, 3]], clean[[0, 3]])
-    assert torch.equal(y.isnan(), getattr(F, function)(x, (50,)).isnan())
+    assert torch.equal(y.isnan(), by_formula(x, 1, None, None, 1e-5, CENTERS[function]).isnan())
 
 
 @pytest.mark.parametrize("backend", ["auto", "triton"])

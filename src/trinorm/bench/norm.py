@@ -123,8 +123,10 @@ class Norm:
             plain = partial(_unfused, getattr(F, function), x, residual, affine, self.layout)
         if name == "eager":
             return plain
+        from torch._functorch import config
+
         # With donated buffers, a compiled backward can run only once.
-        torch._functorch.config.donated_buffer = False
+        config.donated_buffer = False
         return partial(compiled(_unfused), getattr(F, function), x, residual, affine, self.layout)
 
     def _exact(self, inputs: dict[str, Tensor], upstream: Sequence[Tensor]) -> dict[str, Tensor]:

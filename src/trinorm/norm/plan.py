@@ -16,8 +16,7 @@ from trinorm.runtime.launch import Launch
 from trinorm.runtime.sizes import ceil_div, next_power_of_two
 
 ChooseTiling = Callable[[NormKey, DeviceFacts], Tiling]
-# With a cut row, the merging kernel reads this many partial results at once, or one.
-_SEGMENT_BLOCKS = (1, 16, 256)
+_MOST_SEGMENTS = 256
 # With fewer blocks of rows than this, a program's partial sums would be as much traffic as its rows.
 _LEAST_BLOCKS = 4
 
@@ -77,8 +76,6 @@ def plan_backward(
 
     `rows` is what was normalized: the sum where the forward pass wrote one, else the input.
     """
-    from trinorm.norm.kernels.partials import norm_sum_partials
-
     axis, dims = formula.input_axis, formula.dims
     dense = dense_layout(rows.shape, axis, dims)
     x_layout = layout_of(rows, axis, dims)
@@ -100,16 +97,7 @@ def plan_backward(
     new_gradients = [_allocator(facts, shape, dtype) for shape, dtype in zip(shapes, wanted, strict=True)]
     reduced = sum(dtype is not None for dtype in (wanted.weight, wanted.bias)) if part_count > 1 else 0
     new_parts = _allocator(facts, (part_count, dense.width), torch.float32)
-    part_rows, part_block = (8, 256) if part_count <= 32 else (64, 32) if dense.width > 1024 else (256, 8)
-    sum_partials = Launch(
-        norm_sum_partials,
-        (ceil_div(dense.width, part_block), reduced),
-        facts,
-        part_count=part_count,
-        width=dense.width,
-        ROWS=part_rows,
-        BLOCK=part_block,
-    )
+    sum_partials = _sum_partials(part_count, dense.width, reduced, facts)
 
     def run(
         grad_output: Tensor, grad_sum: Tensor | None, rows: Tensor, weight: Tensor | None, statistics: Tensor
@@ -160,6 +148,15 @@ def _launch(kernel: Any, grid: Sequence[int], facts: DeviceFacts, settings: dict
     return Launch(kernel, grid, facts, **{name: value for name, value in (settings | more).items() if name in names})
 
 
+def _sum_partials(part_count: int, width: int, matrices: int, facts: DeviceFacts) -> Launch:
+    """Adds up the rows of one or two `[part_count, width]` matrices."""
+    from trinorm.norm.kernels.partials import norm_sum_partials
+
+    rows, block = (8, 256) if part_count <= 32 else (64, 32) if width > 1024 else (256, 8)
+    grid = (ceil_div(width, block), matrices)
+    return Launch(norm_sum_partials, grid, facts, part_count=part_count, width=width, ROWS=rows, BLOCK=block)
+
+
 def _resident_forward(dense: Layout, tiling: Tiling, facts: DeviceFacts, settings: dict[str, Any]) -> Runner:
     from trinorm.norm.kernels.resident import norm_forward
 
@@ -189,29 +186,32 @@ def _resident_backward(
     return _launch(norm_backward, (programs,), facts, settings, **more), programs
 
 
-def _cut_rows(dense: Layout, tiling: Tiling, facts: DeviceFacts) -> tuple[tuple[int, int], dict[str, int]]:
-    """The grid of row blocks by segments that fills the GPU, and the settings that describe the cut."""
+def _cut_rows(dense: Layout, tiling: Tiling, facts: DeviceFacts) -> tuple[tuple[int, int], int]:
+    """The grid of row blocks by segments that fills the GPU, and the tiles in a segment."""
     row_blocks, tiles = ceil_div(dense.row_count, tiling.rows), ceil_div(dense.width, tiling.block)
     fitting = facts.sm_count * tiling.programs_per_sm // row_blocks
-    span = ceil_div(tiles, max(min(fitting, _SEGMENT_BLOCKS[-1]), 1))
-    segments = ceil_div(tiles, span)
-    block = next(block for block in _SEGMENT_BLOCKS if block >= segments)
-    return (row_blocks, segments), {"span": span, "segment_count": segments, "SEGMENTS": block}
+    span = ceil_div(tiles, max(min(fitting, _MOST_SEGMENTS), 1))
+    return (row_blocks, ceil_div(tiles, span)), span
 
 
 def _streamed_forward(dense: Layout, tiling: Tiling, facts: DeviceFacts, settings: dict[str, Any]) -> Runner:
-    from trinorm.norm.kernels.streamed import norm_segment_moments, norm_streamed_forward
+    from trinorm.norm.kernels.streamed import norm_merge_moments, norm_segment_moments, norm_streamed_forward
 
-    grid, cut = _cut_rows(dense, tiling, facts)
-    scan = _launch(norm_segment_moments, grid, facts, settings, **cut)
-    normalize = _launch(norm_streamed_forward, grid, facts, settings, **cut)
-    new_moments = _allocator(facts, (dense.row_count, grid[1], 2), torch.float32)
+    grid, span = _cut_rows(dense, tiling, facts)
+    normalize = _launch(norm_streamed_forward, grid, facts, settings, span=span, CUT=grid[1] > 1)
+    if grid[1] == 1:
+        return normalize
+    scan = _launch(norm_segment_moments, grid, facts, settings, span=span)
+    segments = {"segment_count": grid[1], "segment_width": span * tiling.block, "SEGMENTS": _MOST_SEGMENTS}
+    merge = _launch(norm_merge_moments, (dense.row_count,), facts, settings, num_warps=1, **segments)
+    new_moments = _allocator(facts, (grid[1], 2, dense.row_count), torch.float32)
+    new_statistics = _allocator(facts, (2, dense.row_count), torch.float32)
 
     def launch(input: Tensor, residual: Any, weight: Any, bias: Any, output: Tensor, total: Any, stats: Any) -> None:
-        moments = new_moments() if grid[1] > 1 else None
-        if moments is not None:
-            scan(input, residual, total, moments)
-        normalize(input, residual, weight, bias, output, total, stats, moments)
+        moments, stats = new_moments(), new_statistics() if stats is None else stats
+        scan(input, residual, total, moments)
+        merge(moments, stats)
+        normalize(input, residual, weight, bias, output, total, stats)
 
     return launch
 
@@ -221,17 +221,23 @@ def _streamed_backward(
 ) -> tuple[Runner, int]:
     from trinorm.norm.kernels.streamed import norm_segment_sums, norm_streamed_backward
 
-    grid, cut = _cut_rows(dense, tiling, facts)
+    grid, span = _cut_rows(dense, tiling, facts)
     tiles = ceil_div(dense.width, tiling.block)
     part_count = max(min(ceil_div(grid[0], _LEAST_BLOCKS), facts.sm_count * tiling.programs_per_sm // tiles), 1)
-    scan = _launch(norm_segment_sums, grid, facts, settings, **cut)
-    backward = _launch(norm_streamed_backward, (tiles, part_count), facts, settings, **cut)
-    new_sums = _allocator(facts, (dense.row_count, grid[1], 2), torch.float32)
+    scan = _launch(norm_segment_sums, grid, facts, settings, span=span)
+    merge = _sum_partials(grid[1], 2 * dense.row_count, 1, facts)
+    backward = _launch(norm_streamed_backward, (tiles, part_count), facts, settings)
+    new_parts = _allocator(facts, (grid[1], 2, dense.row_count), torch.float32)
+    new_sums = _allocator(facts, (2, dense.row_count), torch.float32)
 
     def launch(rows: Tensor, weight: Any, stats: Tensor, grad_output: Tensor, grad_sum: Any, *outputs: Any) -> None:
-        sums = None if outputs[0] is None else new_sums()
-        if sums is not None:
-            scan(rows, weight, stats, grad_output, sums)
+        sums = None
+        if outputs[0] is not None:
+            sums = parts = new_parts()
+            scan(rows, weight, stats, grad_output, parts)
+            if grid[1] > 1:
+                sums = new_sums()
+                merge(parts, None, sums, None)
         backward(rows, weight, stats, grad_output, grad_sum, *outputs, sums)
 
     return launch, part_count

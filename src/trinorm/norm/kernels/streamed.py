@@ -35,43 +35,28 @@ def segment_tiles(width, span, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def store_segment(PAIRS, rows, in_rows, first, second):
-    """PAIRS is `[rows, segments, 2]`."""
-    pair = PAIRS + (rows * tl.num_programs(1) + tl.program_id(1)) * 2
-    tl.store(pair, first, in_rows)
-    tl.store(pair + 1, second, in_rows)
+def store_segment(PAIRS, rows, row_count, first, second):
+    """PAIRS is `[segments, 2, rows]`."""
+    pairs = PAIRS + tl.program_id(1).to(tl.int64) * 2 * row_count + rows
+    tl.store(pairs, first, rows < row_count)
+    tl.store(pairs + row_count, second, rows < row_count)
 
 
 @triton.jit
-def load_segments(PAIRS, rows, in_rows, segment_count, SEGMENTS: tl.constexpr):
-    segments = tl.arange(0, SEGMENTS)[None, :]
-    pairs = PAIRS + (rows * segment_count + segments) * 2
-    inside = in_rows & (segments < segment_count)
-    return tl.load(pairs, inside, 0.0), tl.load(pairs + 1, inside, 0.0)
-
-
-@triton.jit
-def merge_moments(counts, means, squares, CENTER: tl.constexpr):
-    """The mean and the sum of squared deviations of a row, from those of its segments."""
-    if CENTER:
-        count = row_sum(counts)
-        mean = per_element(row_sum(counts * means), count)
-        deviations = tl.where(counts > 0, means - mean, 0.0)
-        drift, square = refine(counts * deviations, squares + counts * deviations * deviations, count)
-        mean += drift
-    else:
-        square = row_sum(squares)
-        mean = tl.zeros_like(square)
-    return mean, square
+def store_sum(S, s_layout, rows, cols, inside, x, ALIGN: tl.constexpr):
+    if S is not None:
+        # In place, S is R: no thread may write it while another has yet to read it.
+        tl.debug_barrier()
+        store_tile(S, s_layout, rows, cols, inside, x, ALIGN)
 
 
 @triton.jit
 def scan_segment(
     X, R, S, x_layout, r_layout, s_layout, rows, in_rows, width, span,
     CENTER: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, REFINE: tl.constexpr,
-    ALIGN: tl.constexpr, LARGE: tl.constexpr,
+    ALIGN: tl.constexpr, LARGE: tl.constexpr, WRITE_SUM: tl.constexpr,
 ):  # fmt: skip
-    """Writes the segment's sum, and returns its mean and squared deviations, merged tile by tile (Chan's formula)."""
+    """The segment's mean and sum of squared deviations, merged tile by tile (Chan's formula)."""
     first, end = segment_tiles(width, span, BLOCK)
     mean = tl.zeros((ROWS, 1), tl.float32)
     square = tl.zeros((ROWS, 1), tl.float32)
@@ -80,10 +65,8 @@ def scan_segment(
         cols = index_range(tile, BLOCK, LARGE)
         inside = in_rows & (cols < width)
         x = load_sum(X, R, S, x_layout, r_layout, rows, cols, inside, ALIGN, "evict_last")
-        if S is not None:
-            # In place, S is R: no thread may write it while another has yet to read it.
-            tl.debug_barrier()
-            store_tile(S, s_layout, rows, cols, inside, x, ALIGN)
+        if WRITE_SUM:
+            store_sum(S, s_layout, rows, cols, inside, x, ALIGN)
         if CENTER:
             tile_count = tl.minimum(width - first_index(tile, BLOCK, LARGE), BLOCK).to(tl.float32)
             tile_mean = per_element(row_sum(x), tile_count)
@@ -110,51 +93,73 @@ def norm_segment_moments(
     CENTER: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, REFINE: tl.constexpr,
     ALIGN: tl.constexpr, LARGE: tl.constexpr,
 ):  # fmt: skip
+    """Leaves the sum to the next kernel: if that cannot be built, an in-place call must find its tensors untouched."""
     rows = index_range(tl.program_id(0), ROWS, LARGE)[:, None]
     in_rows = rows < row_count
     mean, square = scan_segment(
         X, R, S, x_layout, r_layout, s_layout, rows, in_rows, aligned(width, ALIGN), span,
-        CENTER, ROWS, BLOCK, REFINE, ALIGN, LARGE,
+        CENTER, ROWS, BLOCK, REFINE, ALIGN, LARGE, False,
     )  # fmt: skip
-    store_segment(MOMENTS, rows, in_rows, mean, square)
+    store_segment(MOMENTS, rows, row_count, mean, square)
+
+
+@triton.jit(do_not_specialize=["row_count", "width", "segment_count", "segment_width"])
+def norm_merge_moments(
+    MOMENTS, STATS, row_count, width, segment_count, segment_width, eps, CENTER: tl.constexpr, SEGMENTS: tl.constexpr
+):
+    """One row's statistics from its segments' moments."""
+    row = tl.full((1, 1), tl.program_id(0), tl.int64)
+    segments = tl.arange(0, SEGMENTS).to(tl.int64)[None, :]
+    inside = segments < segment_count
+    pairs = MOMENTS + segments * 2 * row_count + row
+    squares = tl.load(pairs + row_count, inside, 0.0)
+    mean = tl.zeros((1, 1), tl.float32)
+    if CENTER:
+        counts = tl.where(inside, tl.minimum(width - segments * segment_width, segment_width), 0).to(tl.float32)
+        means = tl.load(pairs, inside, 0.0)
+        mean = per_element(row_sum(counts * means), width)
+        deviations = tl.where(inside, means - mean, 0.0)
+        drift, square = refine(counts * deviations, squares + counts * deviations * deviations, width)
+        mean += drift
+    else:
+        square = row_sum(squares)
+    store_statistics(STATS, row, row_count, row < row_count, mean, tl.rsqrt(square / width + eps), CENTER)
 
 
 @triton.jit(do_not_specialize=["span"])
 def norm_streamed_forward(
-    X, R, W, B, Y, S, STATS, MOMENTS,
+    X, R, W, B, Y, S, STATS,
     x_layout, r_layout, y_layout, s_layout, row_count, width, span, eps, weight_offset,
-    CENTER: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, REFINE: tl.constexpr, SEGMENTS: tl.constexpr,
+    CENTER: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, REFINE: tl.constexpr, CUT: tl.constexpr,
     SPREAD: tl.constexpr, ALIGN: tl.constexpr, LARGE: tl.constexpr,
 ):  # fmt: skip
-    """Without MOMENTS, a program has whole rows and scans them itself, so that its second pass finds them in L2."""
+    """Rows that are CUT come with their STATS. A whole row is scanned here, so that its second pass finds it in L2."""
     width = aligned(width, ALIGN)
     rows = index_range(tl.program_id(0), ROWS, LARGE)[:, None]
     in_rows = rows < row_count
-    if MOMENTS is None:
+    if CUT:
+        mean, rstd = load_statistics(STATS, rows, row_count, CENTER)
+    else:
         mean, square = scan_segment(
             X, R, S, x_layout, r_layout, s_layout, rows, in_rows, width, span,
-            CENTER, ROWS, BLOCK, REFINE, ALIGN, LARGE,
+            CENTER, ROWS, BLOCK, REFINE, ALIGN, LARGE, True,
         )  # fmt: skip
+        rstd = tl.rsqrt(square / width + eps)
+        if STATS is not None:
+            store_statistics(STATS, rows, row_count, in_rows, mean, rstd, CENTER)
         # The second pass may read a part of the sum that another thread wrote.
         tl.debug_barrier()
-    else:
-        means, squares = load_segments(MOMENTS, rows, in_rows, tl.num_programs(1), SEGMENTS)
-        length = tl.cast(span, tl.int64) * BLOCK
-        counts = tl.minimum(tl.maximum(width - tl.arange(0, SEGMENTS)[None, :] * length, 0), length)
-        mean, square = merge_moments(counts.to(tl.float32), means, squares, CENTER)
-    rstd = tl.rsqrt(square / width + eps)
-    if STATS is not None:
-        store_statistics(STATS, rows, row_count, in_rows & (tl.program_id(1) == 0), mean, rstd, CENTER)
 
     first, end = segment_tiles(width, span, BLOCK)
     for step in range(end - first):
         # Backwards, because the tiles that were read last are the likeliest to be cached.
         cols = index_range(end - 1 - step, BLOCK, LARGE)
         inside = in_rows & (cols < width)
-        if S is None:
-            x = load_tile(X, x_layout, rows, cols, inside, ALIGN, "evict_first")
-        else:
+        if S is not None and not CUT:
             x = load_tile(S, s_layout, rows, cols, inside, ALIGN, "evict_first")
+        else:
+            x = load_sum(X, R, S, x_layout, r_layout, rows, cols, inside, ALIGN, "evict_first")
+            store_sum(S, s_layout, rows, cols, inside, x, ALIGN)
         y = scale_and_shift((x - mean) * rstd, W, B, cols, cols < width, weight_offset, SPREAD)
         store_tile(Y, y_layout, rows, cols, inside, y, ALIGN, "evict_first")
 
@@ -186,14 +191,14 @@ def norm_segment_sums(
         if CENTER:
             total += gradient
     along_sum, gradient_sum = row_sums(along, total)
-    store_segment(SUMS, rows, in_rows, along_sum, gradient_sum)
+    store_segment(SUMS, rows, row_count, along_sum, gradient_sum)
 
 
-@triton.jit(do_not_specialize=["segment_count"])
+@triton.jit
 def norm_streamed_backward(
     X, W, STATS, DY, DS, DX, DR, DW_PARTS, DB_PARTS, SUMS,
-    x_layout, dy_layout, ds_layout, dx_layout, row_count, width, segment_count, weight_offset,
-    CENTER: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr, SEGMENTS: tl.constexpr,
+    x_layout, dy_layout, ds_layout, dx_layout, row_count, width, weight_offset,
+    CENTER: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
     ALIGN: tl.constexpr, LARGE: tl.constexpr,
 ):  # fmt: skip
     """Each program walks down one tile's columns, and keeps its share of their dw and db in registers."""
@@ -211,9 +216,8 @@ def norm_streamed_backward(
         dw += dy * x_hat
         db += dy
         if DX is not None:
-            along, total = load_segments(SUMS, rows, rows < row_count, segment_count, SEGMENTS)
-            if SEGMENTS > 1:
-                along, total = row_sums(along, total)
+            along = tl.load(SUMS + rows, rows < row_count, 0.0)
+            total = tl.load(SUMS + row_count + rows, rows < row_count, 0.0)
             dx = (dy * scale - x_hat * (along / width) - total / width) * rstd
             store_input_gradient(DS, DX, DR, ds_layout, dx_layout, rows, cols, inside, dx, ALIGN)
     store_column_sums(DW_PARTS, tl.program_id(1), cols, width, dw)
