@@ -18,13 +18,16 @@ BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
     ("length", "width", "hidden", "dtype", "gate", "direction", "bias"),
     [
         (203, 128, 128, BF16, "after", "outgoing", False),
-        (5, 128, 128, BF16, "after", "outgoing", False),
+        (64, 128, 128, BF16, "after", "outgoing", False),
         (300, 128, 128, FP16, "before", "incoming", True),
+        (5, 64, 64, BF16, "after", "incoming", True),
+        (250, 64, 64, BF16, "after", "incoming", True),
         (530, 64, 64, BF16, "after", "incoming", True),
         (77, 64, 128, FP32, "before", "outgoing", True),
         (130, 128, 64, FP32, "after", "incoming", True),
         (150, 192, 64, BF16, "after", "outgoing", True),
         (150, 256, 256, FP32, "after", "incoming", False),
+        (60, 320, 192, BF16, "before", "incoming", False),
         (99, 384, 128, FP32, "before", "outgoing", True),
     ],
 )

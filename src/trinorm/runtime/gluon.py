@@ -20,6 +20,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from trinorm.runtime.device import DeviceFacts
+from trinorm.runtime.eviction import evicting_first
 from trinorm.runtime.launch import Launch, is_recording
 
 __all__ = [
@@ -81,10 +82,16 @@ class DescriptorLaunch(Launch):
     """A launch whose kernel takes a descriptor for each pointer that has `Blocks`. Those must be 16-byte aligned."""
 
     def __init__(
-        self, kernel: Any, grid: Sequence[int], facts: DeviceFacts, blocks: Sequence[Blocks | None], **settings: Any
+        self,
+        kernel: Any,
+        grid: Sequence[int],
+        facts: DeviceFacts,
+        blocks: Sequence[Blocks | None],
+        evict_first: Sequence[str] = (),
+        **settings: Any,
     ) -> None:
         super().__init__(kernel, grid, facts, **settings)
-        self._blocks = blocks
+        self._blocks, self._evict_first = blocks, evict_first
         self._encoded: dict[tuple[int | None, ...], Callable[[], None]] = {}
 
     def __call__(self, *pointers: Any) -> None:
@@ -107,6 +114,13 @@ class DescriptorLaunch(Launch):
             ]
             launch = self._encoded[key] = _encode(self._run, *self.grid, stream, *self._head, *addressed, *self._tail)
         launch()
+
+    def compile(self, *pointers: Any, **options: Any) -> Any:
+        compiled = super().compile(*pointers, **options)
+        if not self._evict_first:
+            return compiled
+        hinted = evicting_first(compiled.hash, compiled.asm["ptx"], self._evict_first)
+        return super().compile(*pointers, **options, ir_override=hinted)
 
     def _describe(self, pointers: Sequence[Any]) -> list[Any]:
         pairs = zip(self._blocks, pointers, strict=True)

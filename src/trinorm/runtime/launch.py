@@ -67,10 +67,10 @@ class Launch:
                 return
         self._launch_through_triton(pointers)
 
-    def compile(self, *pointers: Any) -> Any:
+    def compile(self, *pointers: Any, **options: Any) -> Any:
         """Compile for Triton's current target, exactly as a launch with these pointers would."""
         # Fusing multiplications with additions is the default only up to Triton 3.9.
-        return self.kernel.warmup(*pointers, grid=self.grid, enable_fp_fusion=True, **self.settings)
+        return self.kernel.warmup(*pointers, grid=self.grid, enable_fp_fusion=True, **self.settings, **options)
 
     def _launch_through_triton(self, pointers: tuple[Any, ...]) -> None:
         thread = threading.get_ident()

@@ -57,7 +57,13 @@ def tile_candidates(key: StageKey, facts: DeviceFacts) -> list[TileConfig]:
     if OPERAND_DTYPES[key.arithmetic].itemsize == 4:
         if facts.shared_memory < 160_000:
             return [TileConfig(32, 32, 4, 1), TileConfig(32, 16, 2, 1)]
-        return [TileConfig(64, 32, 4, 1), TileConfig(128, 32, 8, 1), TileConfig(64, 16, 4, 2)]
+        return [
+            TileConfig(64, 32, 4, 1),
+            TileConfig(128, 32, 8, 1),
+            TileConfig(128, 64, 8, 1),
+            TileConfig(64, 64, 4, 1),
+            TileConfig(128, 32, 8, 2),
+        ]
     small = [TileConfig(64, 32, 4, 2), TileConfig(64, 64, 4, 1)]
     if facts.shared_memory < 160_000:
         return small

@@ -43,6 +43,12 @@ class FinishConfig:
 def panel_candidates(key: PanelKey, facts: DeviceFacts) -> list[PanelConfig]:
     """First the widest tile that wastes no columns."""
     configs = [PanelConfig(1, 256), PanelConfig(3, 128), PanelConfig(1, 128)]
+    if key.columns <= 384:
+        # Only a tile that spans its rows leaves the product in L2, which the next stage gains from and no trial sees.
+        configs = [config for config in configs if config.panels * config.panel_width >= key.columns]
+    elif key.columns > 640:
+        # Narrow panels lose a third of their speed where rows are not a multiple of 128 bytes, which no trial sees.
+        configs = configs[:1]
     return sorted(configs, key=lambda config: round_up(key.columns, config.panels * config.panel_width))
 
 

@@ -21,6 +21,14 @@ from trinorm.triangle.spec import Spec
 _TWO_WARPGROUPS, _THREE_WARPGROUPS = 248, 168
 
 
+def _stays_in_l2(product: Tensor) -> bool:
+    """Whether the next stage can find much of a product in the 50 MB of L2, if all else is evicted first.
+
+    In longer rows, several blocks share each operand's tile, and one would evict it before the others have read it.
+    """
+    return product.nbytes <= 40e6 and product.shape[-1] <= 384
+
+
 def pair_blocks(pairs: Tensor, length: int = 64) -> Blocks:
     return Blocks(pairs.shape, pairs.stride(), pairs.dtype, (1, 1, length, 64))
 
@@ -93,11 +101,18 @@ def project(
 class _FinishLaunch(DescriptorLaunch):
     def __call__(self, *pointers: Any) -> None:
         x, t, gates, *rest = pointers
-        super().__call__(x if gates is None else gates, x, t, *rest)
+        super().__call__(x if gates is None else gates, x, t, t, *rest)
 
 
 def finish(
-    spec: Spec, facts: DeviceFacts, config: FinishConfig, x: Tensor, t: Tensor, y: Tensor, scale: float
+    spec: Spec,
+    facts: DeviceFacts,
+    config: FinishConfig,
+    x: Tensor,
+    t: Tensor,
+    y: Tensor,
+    scale: float,
+    keep_t: bool = True,
 ) -> DescriptorLaunch:
     batch, rows, columns, _ = x.shape
     inputs_shape, output_shape, (_, halves) = packed_shapes(spec)
@@ -126,6 +141,8 @@ def finish(
     else:
         shape = FinishShape(
             **common,
+            # Only in such rows does each line of L2 belong to one tile.
+            discards_t=not keep_t and _stays_in_l2(t) and t.shape[-1] % 64 == 0,
             norm_in_offset=halves,
             norm_out_offset=halves + norm_out,
             out_bias_offset=out_bias if spec.gate_before else halves + out_bias,
@@ -138,7 +155,8 @@ def finish(
         finish_wide_hopper_kernel if spec.stores_gate else finish_hopper_kernel,
         (min(facts.sm_count * config.blocks, ceil_div(tiles, config.workers)),),
         facts,
-        [source, None, plane_blocks(t, spec.hidden), *matrices, None, pair_blocks(y)],
+        [source, None, plane_blocks(t, spec.hidden), None, *matrices, None, pair_blocks(y)],
+        evict_first=("loads", "stores") if _stays_in_l2(t) else (),
         tiles=tiles,
         tiles_per_row=ceil_div(columns, 64),
         **named_strides("x", x),
@@ -174,6 +192,7 @@ def multiply(
             stored(right, right_transposed, 64, config.panel_width),
             stored(out, False, 128, 128),
         ],
+        evict_first=("loads",) if _stays_in_l2(out) and columns <= width else (),
         tiles=tiles,
         depth=left.shape[2],
         scale=scale,

@@ -99,7 +99,16 @@ def project(
     )
 
 
-def finish(spec: Spec, facts: DeviceFacts, config: TileConfig, x: Tensor, t: Tensor, y: Tensor, scale: float) -> Launch:
+def finish(
+    spec: Spec,
+    facts: DeviceFacts,
+    config: TileConfig,
+    x: Tensor,
+    t: Tensor,
+    y: Tensor,
+    scale: float,
+    keep_t: bool = True,
+) -> Launch:
     batch, rows, columns, _ = x.shape
     return Launch(
         finish_kernel,

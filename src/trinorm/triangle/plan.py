@@ -30,9 +30,9 @@ def forward(
     weights: FlatWeights,
     options: Options,
     inplace: bool = False,
-    kept: list[Tensor] | None = None,
+    kept: list[Any] | None = None,
 ) -> Tensor:
-    """The update of checked, real tensors, without gradients. Kernels leave the planes `ab` and `t` in `kept`."""
+    """The update of checked, real tensors, without gradients. Kernels leave `ab`, `t` and `Packed` in `kept`."""
     if inplace:
         check_writable("x", x, dict(zip(("mask", *NAMES), (mask, *weights), strict=True)))
     if x.numel() == 0:
@@ -95,7 +95,7 @@ def _kernel_runner(backend: str, spec: Spec, x_dtype: torch.dtype, facts: Device
     run = functools.partial(_run_kernels, Stages(backend, spec, facts))
     if backend == "hopper" and self_check.is_needed():
         self_check.verify(
-            lambda *call: [run(*call, False, None)],
+            lambda x, mask, weights, options: [run(x, mask, weights, options, False, None)],
             lambda *call: [reference.triangle_multiply(*call)],
             spec,
             x_dtype,
@@ -138,12 +138,12 @@ def _update_whole(
     packed = stages.pack(weights)
     stages.project(x, mask, packed, ab, gates)
     t = stages.new_planes(spec.hidden, batch, length, length)
-    stages.contract(*ab.chunk(2), t, options.incoming, scale)
-    planes = None if kept is None else [ab, t]
+    stages.contract(ab[: spec.hidden], ab[spec.hidden :], t, options.incoming, scale)
+    planes = None if kept is None else [ab, t, packed]
     del ab  # unless it is kept, the result takes its place
     if y is None:
         y = empty(x.shape, options.out_dtype, stages.facts.device)
-    stages.finish(x, t, gates, packed, y, scale)
+    stages.finish(x, t, gates, packed, y, scale, keep_t=kept is not None)
     if planes:
         kept.extend(planes)
     return y

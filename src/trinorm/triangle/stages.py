@@ -90,11 +90,15 @@ class Stages:
 
     def contract(self, a: Tensor, b: Tensor, t: Tensor, incoming: bool, scale: float) -> None:
         """`t = scale * Σk a·b`, for planes of any group of channels."""
-        key = (self, incoming, scale, a.shape, b.shape, a.stride(), b.stride(), t.stride())
+        self.multiply_planes(a, incoming, b, not incoming, t, scale)
+
+    def multiply_planes(self, a: Tensor, flip_a: bool, b: Tensor, flip_b: bool, t: Tensor, scale: float = 1.0) -> None:
+        """`t = scale * a @ b` for each plane, with either factor transposed."""
+        key = (self, flip_a, flip_b, scale, a.shape, b.shape, a.stride(), b.stride(), t.stride())
         launch = _products.get(key)
         if launch is None:
             left, right, out = a.flatten(0, 1), b.flatten(0, 1), t.view(-1, *t.shape[2:])
-            left, right = (left.mT, right) if incoming else (left, right.mT)
+            left, right = left.mT if flip_a else left, right.mT if flip_b else right
             self.multiply(left, right, out, scale)
             if (left.data_ptr(), right.data_ptr()) == (a.data_ptr(), b.data_ptr()):
                 # A launch reads only its tensors' addresses, so later calls need not make these views.
@@ -125,12 +129,17 @@ class Stages:
             launch = self._launches.multiply(self.spec, self.facts, panels, left, right, out, scale)
         return _products.keep(key, launch)
 
-    def finish(self, x: Tensor, t: Tensor, gates: Tensor | None, packed: Packed, y: Tensor, scale: float) -> None:
-        """Normalize `t`, which `contract` scaled by `scale`, then gate and project it into `y`. `y` may be `x`."""
-        key = (self, scale, x.shape, layout(x), layout(y), t.shape)
+    def finish(
+        self, x: Tensor, t: Tensor, gates: Tensor | None, packed: Packed, y: Tensor, scale: float, keep_t: bool = True
+    ) -> None:
+        """Normalize `t`, which `contract` scaled by `scale`, then gate and project it into `y`. `y` may be `x`.
+
+        Without `keep_t`, `t` must be a tensor of its own, and its values are undefined afterwards.
+        """
+        key = (self, scale, keep_t, x.shape, layout(x), layout(y), t.shape)
         launch = _launches.get(key)
         if launch is None:
             config = tunables.FINISH[self.backend].config(tunables.stage_key(self.spec, x, y), self.facts)
-            launch = self._launches.finish(self.spec, self.facts, config, x, t, y, scale)
+            launch = self._launches.finish(self.spec, self.facts, config, x, t, y, scale, keep_t)
             _launches.keep(key, launch)
         launch(x, t, gates, *packed, y)

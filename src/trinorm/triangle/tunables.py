@@ -63,7 +63,9 @@ def stage_keys(stage: str, backend: str, widths: Sequence[int] | None, dtype: to
         forms = [(name, name, "tf32"), (name, name, "ieee")] if backend == "triton" else []
     else:
         forms = [(name, name, name), ("float32", name, name)]
-    shapes = _USUAL_WIDTHS if widths is None else [(round_up(width, 64),) * 2 for width in widths if width <= 1024]
+    shapes = (
+        list(_USUAL_WIDTHS) if widths is None else [(round_up(width, 64),) * 2 for width in widths if width <= 1024]
+    )
     if backend == "triton" and widths is None:
         shapes = shapes[:1]
     keys = [StageKey(*shape, False, *form, False) for shape in shapes for form in forms]

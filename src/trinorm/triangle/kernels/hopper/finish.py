@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from trinorm.runtime.gluon import Constants, gl, gluon, mbarrier, tma_store, tma_store_wait, warpgroup_mma_wait
 from trinorm.triangle.kernels.hopper.blocks import (
+    THREADS,
     as_matrix,
     center,
     load_residual,
@@ -49,6 +50,7 @@ class FinishShape(Constants):
     out_bias_offset: int
     gate_bias_offset: int
     counter_offset: int
+    discards_t: bool
     workers: int
 
 
@@ -57,6 +59,16 @@ def request_tile(X, T, place, xs, ts, ready, wanted, WORKER: gl.constexpr, S: gl
     mbarrier.expect(ready, S.x_blocks * X.block_type.nbytes + S.t_blocks * T.block_type.nbytes, pred=wanted)
     request_pairs(X, place, 0, xs, WORKER * S.x_blocks, ready, wanted, S.x_blocks)
     request_planes(T, place, 0, ts, WORKER * S.t_blocks, ready, wanted, S.t_blocks)
+
+
+@gluon.jit
+def discard(Spent, T, place, S: gl.constexpr):
+    """Drop a tile of t from L2, one 128-byte line for each channel, so that it is never written to DRAM."""
+    channel = gl.arange(0, 128, layout=THREADS) % (64 * S.t_blocks)
+    Spent += place[0] * T.strides[0] + place[1] * T.strides[1] + place[2]
+    gl.inline_asm_elementwise(
+        "discard.global.L2 [$1], 128; // $0", "=r,l,~{memory}", [Spent + channel * T.strides[2]], gl.int32, False, 1
+    )
 
 
 @gluon.jit
@@ -69,7 +81,7 @@ def gate_factors(total, Biases, HAS_BIAS: gl.constexpr):
 
 @gluon.jit
 def finish_worker(tensors, sizes, x_strides, epsilons, memory, WORKER: gl.constexpr, S: gl.constexpr):
-    X, Residual, T, Inputs, Output, Vectors, Y = tensors
+    X, Residual, T, Spent, Inputs, Output, Vectors, Y = tensors
     tiles, tiles_per_row = sizes
     gate_weights, out_weights, xs, ts, staging, barriers, boards = memory
     ready, weights_ready = barriers.index(WORKER), barriers.index(S.workers)
@@ -98,6 +110,8 @@ def finish_worker(tensors, sizes, x_strides, epsilons, memory, WORKER: gl.conste
         place = locate(tile, Y.shape[1], tiles_per_row)
         request_tile(X, T, place, xs, ts, ready, tile < tiles, WORKER, S)
 
+        if S.discards_t:
+            discard(Spent, T, (batch, row, start), S)
         centered, rstd = center(t, epsilons[1])
         gate = warpgroup_mma_wait(0, deps=[gate])
         if S.gate_before:
@@ -133,7 +147,7 @@ def finish_worker(tensors, sizes, x_strides, epsilons, memory, WORKER: gl.conste
 
 @gluon.jit(do_not_specialize=["tiles", "tiles_per_row"])
 def finish_hopper_kernel(
-    X, Residual, T, Inputs, Output, Vectors, Y, tiles, tiles_per_row, x_batch, x_row, x_column, eps, t_eps,
+    X, Residual, T, Spent, Inputs, Output, Vectors, Y, tiles, tiles_per_row, x_batch, x_row, x_column, eps, t_eps,
     S: gl.constexpr,
 ):  # fmt: skip
     memory = (
@@ -145,7 +159,7 @@ def finish_hopper_kernel(
         new_barriers(S.workers + 1, 1),
         new_boards(S.workers),
     )
-    tensors, sizes = (X, Residual, T, Inputs, Output, Vectors, Y), (tiles, tiles_per_row)
+    tensors, sizes = (X, Residual, T, Spent, Inputs, Output, Vectors, Y), (tiles, tiles_per_row)
     x_strides, epsilons = (x_batch, x_row, x_column), (eps, t_eps)
     wait_for_earlier_kernels()
     if S.workers == 1:

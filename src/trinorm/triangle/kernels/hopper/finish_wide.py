@@ -114,7 +114,7 @@ def finish_worker(tensors, sizes, x_strides, t_eps, memory, WORKER: gl.constexpr
 
 @gluon.jit(do_not_specialize=["tiles", "tiles_per_row"])
 def finish_wide_hopper_kernel(
-    Gates, Residual, T, Inputs, Output, Vectors, Y, tiles, tiles_per_row, x_batch, x_row, x_column, eps, t_eps,
+    Gates, Residual, T, Spent, Inputs, Output, Vectors, Y, tiles, tiles_per_row, x_batch, x_row, x_column, eps, t_eps,
     S: gl.constexpr,
 ):  # fmt: skip
     memory = (
