@@ -35,6 +35,8 @@ def obstacle() -> str | None:
 
 def verify(kernels: Pass, definition: Pass, spec: Spec, x_dtype: torch.dtype, facts: DeviceFacts) -> None:
     """Raise `KernelUnavailable` unless both passes agree on scratch tensors."""
+    if facts.device.type == "meta":
+        return  # kernels are only being compiled
     length = _LENGTH if facts.is_gpu else 3
     x = scratch(1, length, length, spec.width, dtype=x_dtype, device=facts.device, seed=20)
     mask = scratch(1, length, length, dtype=x_dtype, device=facts.device, seed=21) > -1
