@@ -4,8 +4,6 @@ import dataclasses
 
 import pytest
 import torch
-
-import trinorm
 from support.triangle_gradients import (
     assert_gradients_are_accurate,
     assert_same,
@@ -15,6 +13,8 @@ from support.triangle_gradients import (
     gradients,
 )
 from support.triangles import cast
+
+import trinorm
 from trinorm.runtime.plans import forget_plans
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32

@@ -5,11 +5,6 @@ from functools import partial
 
 import pytest
 import torch
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.utils._pytree import tree_map
-from torch.utils.checkpoint import checkpoint
-
-import trinorm
 from support.triangle_gradients import (
     STAGES,
     assert_same,
@@ -21,6 +16,11 @@ from support.triangle_gradients import (
     trainable,
 )
 from support.triangles import cast, definition
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._pytree import tree_map
+from torch.utils.checkpoint import checkpoint
+
+import trinorm
 from trinorm.runtime.launch import recording
 from trinorm.runtime.plans import forget_plans
 from trinorm.triangle.spec import Options

@@ -2,9 +2,9 @@
 
 import pytest
 import torch
+from support.triangles import assert_right
 
 import trinorm
-from support.triangles import assert_right
 from trinorm.nn import TriangleMultiplication
 from trinorm.runtime.launch import recording
 

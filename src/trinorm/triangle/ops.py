@@ -66,7 +66,7 @@ def _update_for_training(x: Tensor, mask: Tensor | None, weights: FlatWeights, o
     if _can_launch_directly((x, mask, *weights)):
         if not options.low_memory and plan.route(x, plan.describe(x, weights, options)).backend == "torch":
             return reference.triangle_multiply(x, mask, weights, options)
-        return _Update.apply(options, x, mask, *weights)
+        return _apply_update(options, x, mask, *weights)
     if x.dtype == torch.float64 or not (x.is_cuda or is_interpreting()):
         options = options._replace(low_memory=True)  # only kernels have a use for kept planes
     return _training_op(x, mask, *weights, *options)[0]
@@ -78,8 +78,8 @@ def _reference(options: Options, x: Tensor, mask: Tensor | None, *weights: Tenso
 
 def _forward_keeping(
     x: Tensor, mask: Tensor | None, weights: FlatWeights, options: Options
-) -> tuple[Tensor, list[Tensor]]:
-    kept: list[Tensor] = []
+) -> tuple[Tensor, list[Any]]:
+    kept: list[Any] = []
     # The backward pass needs whole planes anyway, so working through blocks would save nothing.
     y = plan.forward(x, mask, weights, options._replace(low_memory=False), kept=None if options.low_memory else kept)
     # Autograd forbids changing a function's result in place if that is a view.
@@ -91,13 +91,18 @@ class _Update(torch.autograd.Function):
     def forward(ctx: Any, options: Options, x: Tensor, mask: Tensor | None, *weights: Tensor | None) -> Tensor:
         ctx.options = options._replace(arithmetic=resolve_arithmetic(options.arithmetic, x.device))
         y, kept = _forward_keeping(x, mask, weights, ctx.options)
-        ctx.save_for_backward(x, mask, *weights, *kept)
+        ctx.save_for_backward(x, mask, *weights, *kept[:2])
+        ctx.packed = kept[2:]
         return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
         dx, *others = _gradients(ctx, dy, (ctx.needs_input_grad[1], *ctx.needs_input_grad[3:]))
         return None, dx, None, *others
+
+
+# `Function.apply` first looks for functorch's wrappers in each argument, and plain tensors have none.
+_apply_update = super(torch.autograd.Function, _Update).apply  # type: ignore[misc]
 
 
 def _gradients(ctx: Any, dy: Tensor, wanted: Sequence[bool]) -> Sequence[Tensor | None]:
@@ -108,6 +113,7 @@ def _gradients(ctx: Any, dy: Tensor, wanted: Sequence[bool]) -> Sequence[Tensor 
         return reference.gradients(dy, x, mask, weights, ctx.options, wanted)
     if _can_launch_directly((dy, x, mask, *weights)):
         ctx.maybe_clear_saved_tensors()  # does nothing under retain_graph=True
+        kept += ctx.packed
         return backward(dy, x, mask, weights, kept, ctx.options, wanted)
     results = iter(_backward_op(dy, kept, list(wanted), x, mask, weights, *ctx.options))
     return [next(results) if want else None for want in wanted]
@@ -144,7 +150,7 @@ def _training_op(*arguments: Any) -> tuple[Tensor, ...]:
     y, kept = _forward_keeping(x, mask, weights, options)
     if options.low_memory:
         return y, y.new_empty(0), y.new_empty(0)
-    return y, *(kept or _reference_planes(x, mask, weights, options))
+    return y, *(kept[:2] or _reference_planes(x, mask, weights, options))
 
 
 @_training_op.register_fake
@@ -195,6 +201,7 @@ def _save_for_operator(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]
     x, mask, weights, ctx.options = _unpack(inputs)
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
+    ctx.packed = []
     ctx.save_for_backward(x, mask, *weights, *(() if ctx.options.low_memory else output[1:]))
 
 

@@ -4,25 +4,57 @@ The operands of the weights' gradients would take three or four pair tensors. So
 *rounds*, which share smaller operand buffers.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from trinorm.runtime.allocate import allocator, empty
 from trinorm.runtime.device import DeviceFacts
 from trinorm.runtime.launch import Launch
-from trinorm.runtime.sizes import ceil_div
-from trinorm.triangle.backward import sums
-from trinorm.triangle.backward.sums import Sums
+from trinorm.runtime.sizes import ceil_div, next_power_of_two
+from trinorm.triangle.backward.sums import Sums, SumsLayout
 from trinorm.triangle.configs import TileConfig
 from trinorm.triangle.kernels.backward import finish_backward_kernel, outer_products_kernel, project_backward_kernel
+from trinorm.triangle.kernels.totals import totals_kernel
 from trinorm.triangle.launches import SIDES, dot_precision, named_strides, stage_settings
 from trinorm.triangle.packing import Packed, padded_widths
 from trinorm.triangle.spec import Spec
 
-# The operand buffers take half of x's bytes, within these limits. Smaller rounds would leave the card idle.
-ROUND_BYTES = (48 << 20, 512 << 20)
+# The operand buffers take three quarters of x's bytes, within these limits. Small rounds leave the card idle.
+ROUND_BYTES = (48 << 20, 1 << 30)
+
+
+class Totals:
+    """From `[shares, length]` partial sums to each weight's gradient."""
+
+    def __init__(self, layout: SumsLayout, shares: int, facts: DeviceFacts) -> None:
+        length, first, second = sum(layout.lengths), layout.parts[0].shape, layout.parts[1].shape
+        block_shares = min(next_power_of_two(shares), 64)
+        self._launch = Launch(
+            totals_kernel,
+            (ceil_div(length, 4096 // block_shares),),
+            facts,
+            shares=shares,
+            LENGTH=length,
+            FIRST_ROWS=first[0],
+            FIRST_COLUMNS=first[1],
+            SECOND_ROWS=second[0],
+            SECOND_COLUMNS=second[1],
+            BLOCK_SHARES=block_shares,
+            BLOCK=4096 // block_shares,
+        )
+        self._names = [part.name for part in layout.parts] + [""] * (6 - len(layout.parts))
+        self._allocators = {
+            part.name: allocator(part.shape, layout.dtype, facts.device) for part in layout.parts if part.is_written
+        }
+
+    def __call__(self, partial_sums: Tensor) -> Sums:
+        sums = {name: new() for name, new in self._allocators.items()}
+        self._launch(partial_sums, *map(sums.get, self._names))
+        return sums
 
 
 class _Rounds:
@@ -37,16 +69,16 @@ class _Rounds:
         tiles: int,
         widths: Sequence[int],
         products: Sequence[tuple[int, int]],
-        vector_length: int,
+        layout: SumsLayout,
         settings: dict[str, Any],
     ) -> None:
         pairs = settings["BLOCK_PAIRS"]
-        budget = min(max(x.numel() * x.element_size() // 2, ROUND_BYTES[0]), ROUND_BYTES[1])
+        budget = min(max(x.numel() * x.element_size() * 3 // 4, ROUND_BYTES[0]), ROUND_BYTES[1])
         most = ceil_div(tiles, ceil_div(tiles * pairs * sum(widths) * spec.dtype.itemsize, budget))
-        self._spec, self._device = spec, facts.device
+        self._spec, self._device, self._totals = spec, facts.device, Totals(layout, 1, facts)
         self._operand_shapes = [(most * pairs, width) for width in widths]
-        self._vectors_shape = (most, vector_length)
-        self._products = products if settings["SUM"] else ()
+        self._vectors_shape = (most, sum(layout.lengths[2:]))
+        self._products = products if layout.is_wanted else ()
         self._rounds = []
         for first in range(0, tiles, most):
             count = min(most, tiles - first)
@@ -54,18 +86,18 @@ class _Rounds:
                 _outer_products(spec, facts, widths[left], widths[right], count * pairs, most * pairs, first > 0)
                 for left, right in self._products
             ]
-            self._rounds.append((Launch(kernel, (count,), facts, first_tile=first, **settings), launches))
+            self._rounds.append(
+                (Launch(kernel, (count,), facts, first_tile=first, SUM=layout.is_wanted, **settings), launches)
+            )
         self._matrix_shapes = [
             (launch.grid[1], widths[left], widths[right])
             for launch, (left, right) in zip(self._rounds[0][1], self._products, strict=True)
         ]
 
-    def __call__(self, *pointers: Tensor | None) -> list[Tensor]:
-        """Each product's sum and then the vectors', or nothing where the weights need no gradients."""
-        operands = [torch.empty(shape, dtype=self._spec.dtype, device=self._device) for shape in self._operand_shapes]
+    def __call__(self, *pointers: Tensor | None) -> Sums:
+        operands = [empty(shape, self._spec.dtype, self._device) for shape in self._operand_shapes]
         vectors, *matrices = (
-            torch.empty(shape, dtype=torch.float32, device=self._device)
-            for shape in (self._vectors_shape, *self._matrix_shapes)
+            empty(shape, torch.float32, self._device) for shape in (self._vectors_shape, *self._matrix_shapes)
         )
         total: Tensor | None = None
         for stage, launches in self._rounds:
@@ -75,7 +107,9 @@ class _Rounds:
             if launches:
                 part = vectors[: stage.grid[0]].sum(0)
                 total = part if total is None else total.add_(part)
-        return [] if total is None else [*(matrix.sum(0) for matrix in matrices), total]
+        if total is None:
+            return {}
+        return self._totals(torch.cat([*(matrix.sum(0).flatten() for matrix in matrices), total]))
 
 
 def _outer_products(
@@ -102,8 +136,24 @@ def _outer_products(
     )
 
 
+def _settings(spec: Spec, facts: DeviceFacts, config: TileConfig, x: Tensor, planes: Tensor) -> dict[str, Any]:
+    width, hidden, _ = padded_widths(spec)
+    # Each step through the channels waits for memory once, so steps are as long as registers and shared memory allow.
+    longest = max(4096 // spec.dtype.itemsize * config.warps // config.pairs, 64)
+    deepest = 32 if spec.dtype.itemsize == 4 else 128 if facts.shared_memory >= 160_000 else 64
+    spans = {"SPAN_C": math.gcd(width, longest), "SPAN_H": math.gcd(hidden, longest), "DEEPEST": deepest}
+    return stage_settings(spec, facts, config, x, planes) | spans
+
+
 def finish(
-    spec: Spec, facts: DeviceFacts, config: TileConfig, x: Tensor, t: Tensor, dy: Tensor, scale: float, summing: bool
+    spec: Spec,
+    facts: DeviceFacts,
+    config: TileConfig,
+    x: Tensor,
+    t: Tensor,
+    dy: Tensor,
+    scale: float,
+    layout: SumsLayout,
 ) -> Callable[..., Sums]:
     width, hidden, gate = padded_widths(spec)
     batch, rows, columns = *x.shape[:2], t.shape[3]
@@ -115,21 +165,19 @@ def finish(
         tiles=batch * rows * ceil_div(columns, config.pairs),
         widths=(width, hidden, width, gate),
         products=((2, 1), (3, 0)),
-        vector_length=sums.finish_vector_length(spec),
+        layout=layout,
         settings={
-            **stage_settings(spec, facts, config, x, t),
+            **_settings(spec, facts, config, x, t),
             **named_strides("dy", dy),
             "scale": scale,
             "GATE_BEFORE": spec.gate_before,
-            "SUM": summing,
         },
     )
 
     def run(x: Tensor, t: Tensor, dy: Tensor, packed: Packed, dt: Tensor, dz: Tensor) -> Sums:
         if rows < dt.shape[2]:
             dt[:, :, rows:].zero_()
-        results = rounds(x, t, dy, *packed, dt, dz)
-        return sums.name_finish_sums(spec, *results) if summing else {}
+        return rounds(x, t, dy, *packed, dt, dz)
 
     return run
 
@@ -144,7 +192,7 @@ def project(
     residual: Tensor | None,
     dx: Tensor | None,
     side: str,
-    summing: bool,
+    layout: SumsLayout,
 ) -> Callable[..., Sums]:
     width, hidden, _ = padded_widths(spec)
     batch, rows, columns, _ = x.shape
@@ -156,18 +204,16 @@ def project(
         tiles=batch * rows * ceil_div(columns, config.pairs),
         widths=(width, 2 * hidden),
         products=((1, 0),),
-        vector_length=sums.project_vector_length(spec),
+        layout=layout,
         settings={
-            **stage_settings(spec, facts, config, x, planes),
+            **_settings(spec, facts, config, x, planes),
             **named_strides("mask", mask),
             **named_strides("residual", residual),
             "side": SIDES[side][0],
-            "SUM": summing,
         },
     )
 
     def run(x: Tensor, mask: Any, planes: Tensor, packed: Packed, dz: Tensor, residual: Any, dx: Any) -> Sums:
-        results = rounds(x, mask, planes, packed.inputs, packed.vectors, dz, residual, dx)
-        return sums.name_project_sums(spec, side, results[0], results[1], dx is not None) if summing else {}
+        return rounds(x, mask, planes, packed.inputs, packed.vectors, dz, residual, dx)
 
     return run

@@ -7,16 +7,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trinorm.runtime.backend import Offer, Route, requested_backend
+from trinorm.runtime.allocate import empty
+from trinorm.runtime.backend import Offer, Route, Runner, requested_backend
 from trinorm.runtime.device import DeviceFacts, device_facts
 from trinorm.runtime.plans import PlanCache
-from trinorm.triangle import plan, reference
+from trinorm.triangle import plan, reference, self_check
 from trinorm.triangle.backward.stages import BackwardStages
 from trinorm.triangle.backward.sums import Sums
 from trinorm.triangle.packing import Packed
 from trinorm.triangle.spec import Options, Spec
 from trinorm.triangle.stages import Stages, batched
 from trinorm.triangle.weights import NAMES, FlatWeights
+from trinorm.tuning.tunable import scratch
+
+HOPPER_WIDTHS = ((64, 64), (64, 128), (128, 128))
 
 _routes: PlanCache[Route] = PlanCache()
 
@@ -26,14 +30,14 @@ def backward(
     x: Tensor,
     mask: Tensor | None,
     weights: FlatWeights,
-    kept: list[Tensor],
+    kept: list[Any],
     options: Options,
     wanted: Sequence[bool],
 ) -> list[Tensor | None]:
     """The gradients of x and then of each weight, where wanted.
 
-    `kept` holds the forward pass's planes, or nothing if they are to be computed again. It is emptied, so that each
-    plane can be freed after its last use.
+    `kept` holds what is left of the forward pass's `ab`, `t` and packed weights, in this order; the rest is computed
+    again. It is emptied, so that each plane can be freed after its last use.
     """
     if x.numel() == 0:
         tensors: list[Any] = [x, *weights]
@@ -57,7 +61,7 @@ def route(x: Tensor, spec: Spec) -> Route:
         offers: dict[str, Offer] = {"torch": lambda: _run_reference}
         for backend in ("hopper", "triton"):
             offers[backend] = obstacle(backend, spec, x.dtype, aligned, facts) or functools.partial(
-                _kernel_runner, backend, recomputing, spec, facts
+                _kernel_runner, backend, recomputing, spec, x.dtype, facts
             )
         found = _routes.keep(key, Route("triangle_multiply's backward", facts, offers))
     return found
@@ -65,28 +69,38 @@ def route(x: Tensor, spec: Spec) -> Route:
 
 def obstacle(backend: str, spec: Spec, x_dtype: torch.dtype, aligned: bool, facts: DeviceFacts) -> str | None:
     """Why a kernel back end cannot serve this backward pass, or None if it can."""
-    return plan.obstacle(backend, spec, x_dtype, aligned, facts)
+    found = plan.obstacle(backend, spec, x_dtype, aligned, facts)
+    if found is None and backend == "hopper" and (spec.width, spec.hidden) not in HOPPER_WIDTHS:
+        return f"its registers hold the weights' gradients for C ≤ H ≤ 128, and C = {spec.width}, H = {spec.hidden}"
+    return found
 
 
 def weight_gradients(sums: Sums, weights: FlatWeights, wanted: Sequence[bool]) -> list[Tensor | None]:
     """The wanted sums, each in its weight's dtype and with a storage of its own."""
-    gradients = [
-        weight.new_empty(weight.shape) if want and weight is not None else None
-        for weight, want in zip(weights, wanted, strict=True)
-    ]
-    # One kernel copies them all, but only if their dtypes agree.
-    for dtype in {gradient.dtype for gradient in gradients if gradient is not None}:
-        group = {name: g for name, g in zip(NAMES, gradients, strict=True) if g is not None and g.dtype == dtype}
-        torch._foreach_copy_(list(group.values()), [sums[name] for name in group])
+    gradients: list[Tensor | None] = []
+    for name, weight, want in zip(NAMES, weights, wanted, strict=True):
+        gradient = sums[name] if want else None
+        if gradient is not None and weight is not None and (gradient.dtype != weight.dtype or gradient._is_view()):
+            gradient = gradient.to(weight.dtype, copy=True, memory_format=torch.contiguous_format)
+        gradients.append(gradient)
     return gradients
 
 
-def _kernel_runner(backend: str, recomputing: str, spec: Spec, facts: DeviceFacts) -> functools.partial[Any]:
-    return functools.partial(_run_kernels, BackwardStages(backend, spec, facts), Stages(recomputing, spec, facts))
+def _kernel_runner(backend: str, recomputing: str, spec: Spec, x_dtype: torch.dtype, facts: DeviceFacts) -> Runner:
+    run = functools.partial(_run_kernels, BackwardStages(backend, spec, facts), Stages(recomputing, spec, facts))
+    if backend == "hopper" and self_check.is_needed():
+        checked, definition = (functools.partial(_run_on_scratch, runner, spec) for runner in (run, _run_reference))
+        self_check.verify(checked, definition, spec, x_dtype, facts)
+    return run
+
+
+def _run_on_scratch(run: Runner, spec: Spec, x: Tensor, mask: Tensor, weights: FlatWeights, options: Options) -> Any:
+    dy = scratch(*x.shape, dtype=spec.dtype, device=x.device, seed=22).to(options.out_dtype)
+    return run(dy, x, mask, weights, [], options, [tensor is not None for tensor in (x, *weights)])
 
 
 def _run_reference(
-    dy: Tensor, x: Tensor, mask: Any, weights: FlatWeights, kept: list[Tensor], options: Options, wanted: Sequence[bool]
+    dy: Tensor, x: Tensor, mask: Any, weights: FlatWeights, kept: list[Any], options: Options, wanted: Sequence[bool]
 ) -> list[Tensor | None]:
     kept.clear()
     with torch.no_grad():
@@ -101,28 +115,31 @@ def _run_kernels(
     x: Tensor,
     mask: Tensor | None,
     weights: FlatWeights,
-    kept: list[Tensor],
+    kept: list[Any],
     options: Options,
     wanted: Sequence[bool],
 ) -> list[Tensor | None]:
-    shape, spec, summing = x.shape, stages.spec, any(wanted[1:])
+    shape, spec = x.shape, stages.spec
+    dtypes = {weight.dtype for weight, want in zip(weights, wanted[1:], strict=True) if want and weight is not None}
+    summing, dtype = bool(dtypes), dtypes.pop() if len(dtypes) == 1 else torch.float32
     x, mask = batched(x, mask)
-    dy = dy.reshape(x.shape)
+    if len(shape) != 4:
+        dy = dy.reshape(x.shape)
     scale = spec.product_scale(x.shape[1])
-    packed = stages.forward.pack(weights)
-    ab, t = kept or _recompute(recomputing, x, mask, packed, options.incoming, scale)
+    packed = kept[2] if len(kept) > 2 else stages.forward.pack(weights)
+    ab, t = kept[:2] or _recompute(recomputing, x, mask, packed, options.incoming, scale)
     kept.clear()
 
-    dt, dz = torch.empty_like(t), stages.new_dz(x)
-    sums = stages.finish(x, t, dy, packed, dt, dz, scale, summing)
+    dt, dz = empty(t.shape, t.dtype, t.device), stages.new_dz(x)
+    sums = stages.finish(x, t, dy, packed, dt, dz, scale, summing, dtype)
     del t
-    d_side = torch.empty_like(dt)
+    d_side = empty(dt.shape, dt.dtype, dt.device)
     stages.contract(dt, ab[spec.hidden :], d_side, "left", options.incoming)
-    sums |= stages.project(x, mask, d_side, packed, "left", dz, summing)
+    sums |= stages.project(x, mask, d_side, packed, "left", dz, summing, dtype=dtype)
     stages.contract(dt, ab[: spec.hidden], d_side, "right", options.incoming)
     del dt, ab
-    dx = dz if dz.dtype == x.dtype else x.new_empty(x.shape)
-    sums |= stages.project(x, mask, d_side, packed, "right", dz, summing, dx, dy if spec.add_input else None)
+    dx = dz if dz.dtype == x.dtype else empty(x.shape, x.dtype, x.device)
+    sums |= stages.project(x, mask, d_side, packed, "right", dz, summing, dx, dy if spec.add_input else None, dtype)
     if len(shape) != 4:
         dx = dx.view(shape)
     return [dx if wanted[0] else None, *weight_gradients(sums, weights, wanted[1:])]
@@ -134,5 +151,5 @@ def _recompute(
     batch, length = x.shape[:2]
     ab, t = (stages.new_planes(sides * stages.spec.hidden, batch, length, length) for sides in (2, 1))
     stages.project(x, mask, packed, ab, None)
-    stages.contract(*ab.chunk(2), t, incoming, scale)  # type: ignore[call-arg]
+    stages.contract(ab[: len(t)], ab[len(t) :], t, incoming, scale)
     return ab, t

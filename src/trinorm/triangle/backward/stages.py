@@ -5,18 +5,22 @@
     project    da or db -> more of dz; the second call takes dz through the input norm to dx
 
 Taking one side at a time lets `da` and `db` share a buffer, and lets a side's weight gradients fit in registers.
-`finish` and `project` return the block's fp32 sums for their weights, or nothing with `summing=False`.
+`finish` and `project` return the block's sums for their weights, added in fp32 and then rounded to `dtype`; or
+nothing with `summing=False`.
 """
 
+import functools
 import importlib
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from trinorm.runtime.allocate import empty
 from trinorm.runtime.device import DeviceFacts
 from trinorm.runtime.plans import PlanCache
-from trinorm.triangle.backward.sums import Sums
+from trinorm.triangle.backward.sums import Sums, finish_layout, project_layout
 from trinorm.triangle.packing import Packed
 from trinorm.triangle.spec import Spec
 from trinorm.triangle.stages import Stages, layout
@@ -32,29 +36,40 @@ class BackwardStages:
         self.backend, self.spec, self.facts = backend, spec, facts
         self.forward = Stages(backend, spec, facts)
         self._portable = importlib.import_module("trinorm.triangle.backward.launches")
+        if backend == "hopper":
+            self._hopper = importlib.import_module("trinorm.triangle.backward.hopper_launches")
 
     def new_dz(self, x: Tensor) -> Tensor:
-        return torch.empty(x.shape, dtype=self.spec.dtype, device=x.device)
+        return empty(x.shape, self.spec.dtype, x.device)
 
     def finish(
-        self, x: Tensor, t: Tensor, dy: Tensor, packed: Packed, dt: Tensor, dz: Tensor, scale: float, summing: bool
+        self,
+        x: Tensor,
+        t: Tensor,
+        dy: Tensor,
+        packed: Packed,
+        dt: Tensor,
+        dz: Tensor,
+        scale: float,
+        summing: bool,
+        dtype: torch.dtype = torch.float32,
     ) -> Sums:
         """Write `dz`, and `dt` with zeros in its padding. `t` was scaled by `scale`; `dt` is the unscaled sum's."""
         dy = readable(dy)
-        key = (self, scale, summing, x.shape, layout(x), layout(dy), t.shape)
+        key = (self, scale, summing, dtype, x.shape, layout(x), layout(dy), t.shape)
         run = _runners.get(key)
         if run is None:
-            config = BACKWARD["finish"].config(stage_key(self.spec, x, dt), self.facts)
-            run = _runners.keep(key, self._portable.finish(self.spec, self.facts, config, x, t, dy, scale, summing))
+            # Models put the gate after the output projection, and only that form has a Hopper kernel.
+            plan = self._planner("finish", x, t, portable=self.spec.gate_before)
+            run = _runners.keep(key, plan(x, t, dy, scale, finish_layout(self.spec, summing, dtype)))
         return run(x, t, dy, packed, dt, dz)
 
     def contract(self, dt: Tensor, other: Tensor, out: Tensor, side: str, incoming: bool) -> None:
         """`out = da` from `other = b` for the "left" side, or `out = db` from `other = a` for the "right"."""
-        dt, other, out = dt.flatten(0, 1), other.flatten(0, 1), out.flatten(0, 1)
         if incoming:
-            self.forward.multiply(other, dt.mT if side == "left" else dt, out)
+            self.forward.multiply_planes(other, False, dt, side == "left", out)
         else:
-            self.forward.multiply(dt if side == "left" else dt.mT, other, out)
+            self.forward.multiply_planes(dt, side == "right", other, False, out)
 
     def project(
         self,
@@ -67,6 +82,7 @@ class BackwardStages:
         summing: bool,
         dx: Tensor | None = None,
         residual: Tensor | None = None,
+        dtype: torch.dtype = torch.float32,
     ) -> Sums:
         """Add to `dz` what comes from one side's gradient, `planes`. The sides may come in either order.
 
@@ -74,13 +90,18 @@ class BackwardStages:
         and the sums include the input norm's.
         """
         residual = None if residual is None else readable(residual)
-        key = (self, side, summing, x.shape, layout(x), layout(mask), planes.shape, layout(dx), layout(residual))
+        key = (self, side, summing, dtype, x.shape, planes.shape, *map(layout, (x, mask, dx, residual)))
         run = _runners.get(key)
         if run is None:
-            config = BACKWARD["project"].config(stage_key(self.spec, x, planes), self.facts)
-            run = self._portable.project(self.spec, self.facts, config, x, mask, planes, residual, dx, side, summing)
-            _runners.keep(key, run)
+            sums = project_layout(self.spec, side, dx is not None, summing, dtype)
+            run = _runners.keep(key, self._planner("project", x, planes)(x, mask, planes, residual, dx, side, sums))
         return run(x, mask, planes, packed, dz, residual, dx)
+
+    def _planner(self, stage: str, x: Tensor, planes: Tensor, portable: bool = False) -> Callable[..., Any]:
+        if self.backend == "hopper" and not portable:
+            return functools.partial(getattr(self._hopper, stage), self.spec, self.facts)
+        config = BACKWARD[stage].config(stage_key(self.spec, x, planes), self.facts)
+        return functools.partial(getattr(self._portable, stage), self.spec, self.facts, config)
 
 
 def readable(gradient: Tensor) -> Tensor:

@@ -1,47 +1,55 @@
-"""How each stage's kernels lay out their fp32 sums for the weights' gradients, at the packed weights' widths."""
+"""How the stages' kernels lay out their partial sums for the weights' gradients."""
 
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
 from torch import Tensor
 
 from trinorm.triangle.packing import padded_widths
 from trinorm.triangle.spec import Spec
+from trinorm.triangle.weights import NAMES, expected_shapes
 
 # Gradients by the names of `TriangleWeights`' fields.
 Sums = dict[str, Tensor]
 
 
-def finish_vector_length(spec: Spec) -> int:
-    width, hidden, gate = padded_widths(spec)
-    return 2 * hidden + spec.has_bias * (width + gate)
+class Part(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    padded_shape: tuple[int, ...]
+    is_written: bool
 
 
-def name_finish_sums(spec: Spec, out: Tensor, gate: Tensor, vectors: Tensor) -> Sums:
-    """`vectors` holds the norm's weight and bias, then the biases of `out` and `out_gate` if any map has one."""
-    width, hidden, _ = padded_widths(spec)
-    sums = {
-        "out_weight": out[: spec.width, : spec.hidden],
-        "out_gate_weight": gate[: spec.gate_width, : spec.width],
-        "norm_out_weight": vectors[: spec.hidden],
-        "norm_out_bias": vectors.narrow(0, hidden, spec.hidden),
-    }
-    if spec.has_bias:
-        sums["out_bias"] = vectors.narrow(0, 2 * hidden, spec.width)
-        sums["out_gate_bias"] = vectors.narrow(0, 2 * hidden + width, spec.gate_width)
-    return sums
+class SumsLayout(NamedTuple):
+    """Two matrices, a norm's weight and bias, and the matrices' biases if any map has one; all at padded widths."""
+
+    parts: Sequence[Part]
+    is_wanted: bool
+    dtype: torch.dtype  # of the totals
+
+    @property
+    def lengths(self) -> list[int]:
+        return [math.prod(part.padded_shape) for part in self.parts]
 
 
-def project_vector_length(spec: Spec) -> int:
-    width, hidden, _ = padded_widths(spec)
-    return 2 * width + spec.has_bias * 2 * hidden
+def finish_layout(spec: Spec, is_wanted: bool = True, dtype: torch.dtype = torch.float32) -> SumsLayout:
+    return SumsLayout(_parts(spec, ("out", "out_gate"), "norm_out", True), is_wanted, dtype)
 
 
-def name_project_sums(spec: Spec, side: str, maps: Tensor, vectors: Tensor, with_norm: bool) -> Sums:
-    """`maps` holds the values' rows, then the gates'. `vectors` holds the norm's weight and bias, then their biases."""
-    width, hidden, _ = padded_widths(spec)
-    sums = {}
-    for first, layer in ((0, side), (hidden, f"{side}_gate")):
-        sums[f"{layer}_weight"] = maps[first : first + spec.hidden, : spec.width]
-        if spec.has_bias:
-            sums[f"{layer}_bias"] = vectors.narrow(0, 2 * width + first, spec.hidden)
-    if with_norm:
-        sums["norm_in_weight"], sums["norm_in_bias"] = vectors[: spec.width], vectors.narrow(0, width, spec.width)
-    return sums
+def project_layout(
+    spec: Spec, side: str, is_last: bool, is_wanted: bool = True, dtype: torch.dtype = torch.float32
+) -> SumsLayout:
+    """Only the last side writes the norm's parts."""
+    return SumsLayout(_parts(spec, (side, f"{side}_gate"), "norm_in", is_last), is_wanted, dtype)
+
+
+def _parts(spec: Spec, maps: Sequence[str], norm: str, writes_norm: bool) -> list[Part]:
+    names = [f"{layer}_weight" for layer in (*maps, norm)] + [f"{norm}_bias"]
+    names += [f"{layer}_bias" for layer in maps if spec.has_bias]
+    real, padded = (
+        dict(zip(NAMES, expected_shapes(width, hidden, spec.gate_before), strict=True))
+        for width, hidden, *_ in (spec, padded_widths(spec))
+    )
+    return [Part(name, real[name], padded[name], writes_norm or not name.startswith(norm)) for name in names]

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from trinorm.runtime.device import DeviceFacts
 from trinorm.triangle import reference
+from trinorm.triangle.backward.sums import finish_layout, project_layout
 from trinorm.triangle.configs import StageKey
 from trinorm.triangle.trials import SAMPLED_ROWS, TOLERANCES, make_scene
 from trinorm.triangle.weights import unflatten
@@ -25,7 +26,7 @@ def finish(key: StageKey, facts: DeviceFacts) -> Trial[Any]:
     dz = torch.empty_like(dy)
 
     def prepare(config: Any) -> Callable[[], list[Tensor]]:
-        stage = importlib.import_module(_LAUNCHES).finish(spec, facts, config, x, t, dy, 1.0, True)
+        stage = importlib.import_module(_LAUNCHES).finish(spec, facts, config, x, t, dy, 1.0, finish_layout(spec))
 
         def run() -> list[Tensor]:
             stage(x, t, dy, scene.packed, dt, dz)
@@ -52,7 +53,8 @@ def project(key: StageKey, facts: DeviceFacts) -> Trial[Any]:
     da, dz, dx = scene.planes(spec.hidden, 22), torch.empty_like(x, dtype=spec.dtype), torch.empty_like(x)
 
     def prepare(config: Any) -> Callable[[], list[Tensor]]:
-        stage = importlib.import_module(_LAUNCHES).project(spec, facts, config, x, mask, da, None, dx, "left", True)
+        layout = project_layout(spec, "left", is_last=True)
+        stage = importlib.import_module(_LAUNCHES).project(spec, facts, config, x, mask, da, None, dx, "left", layout)
 
         def run() -> list[Tensor]:
             stage(x, mask, da, scene.packed, dz.zero_(), None, dx)

@@ -9,14 +9,12 @@ import triton
 import triton.language as tl
 
 from trinorm.triangle.kernels.tiles import (
-    CHUNK,
     centered,
     find_vectors,
     load_channels,
     normalize_chunk,
     sigmoid,
     start_sum,
-    statistics,
     store_channels,
     to_operand,
     value_row,
@@ -39,42 +37,55 @@ def store_operand(Operand, channel, values, PRECISION: tl.constexpr):
 
 
 @triton.jit
+def statistics(Pairs, step, inside, eps, WIDTH: tl.constexpr, SPAN: tl.constexpr):
+    """Mean and reciprocal standard deviation. Where one span covers the width, the compiler reads it only once."""
+    total = tl.zeros(inside.shape, tl.float32)
+    for start in range(0, WIDTH, SPAN):
+        total += tl.sum(load_channels(Pairs, step, inside, start + tl.arange(0, SPAN), WIDTH), 1)
+    mean, squares = total / WIDTH, tl.zeros(inside.shape, tl.float32)
+    for start in range(0, WIDTH, SPAN):
+        channel = start + tl.arange(0, SPAN)
+        x = centered(load_channels(Pairs, step, inside, channel, WIDTH), mean, channel, WIDTH)
+        squares += tl.sum(x * x, 1)
+    return mean, tl.rsqrt(squares / WIDTH + eps)
+
+
+@triton.jit
 def store_normalized(
-    Operand, Pairs, step, inside, Norm, mean, rstd, WIDTH: tl.constexpr, PADDED: tl.constexpr, PRECISION: tl.constexpr
-):
-    for start in range(0, PADDED, CHUNK):
-        channel = start + tl.arange(0, CHUNK)
+    Operand, Pairs, step, inside, Norm, mean, rstd,
+    WIDTH: tl.constexpr, PADDED: tl.constexpr, SPAN: tl.constexpr, PRECISION: tl.constexpr,
+):  # fmt: skip
+    for start in range(0, PADDED, SPAN):
+        channel = start + tl.arange(0, SPAN)
         values = normalize_chunk(Pairs, step, inside, Norm, mean, rstd, channel, WIDTH, PADDED)
         store_operand(Operand, channel, values, PRECISION)
 
 
 @triton.jit
-def add_product(total, Operand, Columns, step, DEPTH: tl.constexpr, PRECISION: tl.constexpr):
-    """`total + Operand @ matrix`. `Columns` points to each column of the matrix, whose rows are `step` apart."""
-    BLOCK_DEPTH: tl.constexpr = 32 if Operand.dtype.element_ty == tl.float32 else 64
+def add_product(
+    total, Operand, Columns, step, DEPTH: tl.constexpr, DEEPEST: tl.constexpr, PRECISION: tl.constexpr,
+    GAP: tl.constexpr = 0,
+):  # fmt: skip
+    """`total + Operand @ matrix`.
+
+    `Columns` points to each column of the matrix. Its rows are `step` apart, and GAP rows are skipped after each 64.
+    """
+    BLOCK_DEPTH: tl.constexpr = DEEPEST if DEPTH % DEEPEST == 0 else 64
     for start in range(0, DEPTH, BLOCK_DEPTH):
         k = start + tl.arange(0, BLOCK_DEPTH)
-        operand, matrix = tl.load(Operand + k[None, :]), tl.load(Columns[None, :] + k[:, None] * step)
+        row = k if GAP == 0 else k + k // 64 * GAP
+        operand, matrix = tl.load(Operand + k[None, :]), tl.load(Columns[None, :] + row[:, None] * step)
         total = tl.dot(operand, matrix, total, input_precision=PRECISION)
     return total
 
 
 @triton.jit
-def add_side_product(total, DMaps, Columns, PADDED_C: tl.constexpr, PADDED_H: tl.constexpr, PRECISION: tl.constexpr):
-    """As `add_product`, with one side's packed maps, in which values and gates take turns."""
-    BLOCK_DEPTH: tl.constexpr = 32 if DMaps.dtype.element_ty == tl.float32 else 64
-    k = tl.arange(0, BLOCK_DEPTH)
-    for start in range(0, 2 * PADDED_H, BLOCK_DEPTH):
-        map_row = value_row(0, start % PADDED_H, PADDED_H) + start // PADDED_H * 64 + k
-        operand, matrix = tl.load(DMaps + start + k[None, :]), tl.load(Columns[None, :] + map_row[:, None] * PADDED_C)
-        total = tl.dot(operand, matrix, total, input_precision=PRECISION)
-    return total
-
-
-@triton.jit
-def linear(Operand, Weights, Biases, row, DEPTH: tl.constexpr, HAS_BIAS: tl.constexpr, PRECISION: tl.constexpr):
+def linear(
+    Operand, Weights, Biases, row,
+    DEPTH: tl.constexpr, DEEPEST: tl.constexpr, HAS_BIAS: tl.constexpr, PRECISION: tl.constexpr,
+):  # fmt: skip
     total = start_sum(Biases, row, Operand.shape[0], HAS_BIAS)
-    return add_product(total, Operand, Weights + row * DEPTH, 1, DEPTH, PRECISION)
+    return add_product(total, Operand, Weights + row * DEPTH, 1, DEPTH, DEEPEST, PRECISION)
 
 
 @triton.jit
@@ -119,6 +130,7 @@ def finish_backward_kernel(
     C: tl.constexpr, H: tl.constexpr, PADDED_C: tl.constexpr, PADDED_H: tl.constexpr,
     GATE_BEFORE: tl.constexpr, HAS_BIAS: tl.constexpr, SUM: tl.constexpr, PRECISION: tl.constexpr,
     FAST_SIGMOID: tl.constexpr, BLOCK_PAIRS: tl.constexpr, BLOCK_OUT: tl.constexpr,
+    SPAN_C: tl.constexpr, SPAN_H: tl.constexpr, DEEPEST: tl.constexpr,
 ):  # fmt: skip
     PADDED_G: tl.constexpr = PADDED_H if GATE_BEFORE else PADDED_C
     NormIn, NormOut, OutBias, Biases = find_vectors(Vectors, PADDED_C, PADDED_H)
@@ -135,20 +147,21 @@ def finish_backward_kernel(
     OutSums, GateSums = Sums + 2 * PADDED_H, Sums + 2 * PADDED_H + PADDED_C
 
     # With eps = 0, the padding's empty pairs would become NaN.
-    mean, rstd = statistics(X, 1, inside, tl.where(inside, eps, 1.0), C)
-    store_normalized(Z, X, 1, inside, NormIn, mean, rstd, C, PADDED_C, PRECISION)
-    mean, rstd = statistics(T, plane_size, stored, tl.where(inside, eps * scale * scale, 1.0), H)
+    mean, rstd = statistics(X, 1, inside, tl.where(inside, eps, 1.0), C, SPAN_C)
+    store_normalized(Z, X, 1, inside, NormIn, mean, rstd, C, PADDED_C, SPAN_C, PRECISION)
+    mean, rstd = statistics(T, plane_size, stored, tl.where(inside, eps * scale * scale, 1.0), H, SPAN_H)
     if GATE_BEFORE:
-        for start in range(0, PADDED_C, CHUNK):
-            chunk = start + tl.arange(0, CHUNK)
+        for start in range(0, PADDED_C, SPAN_C):
+            chunk = start + tl.arange(0, SPAN_C)
             store_gradient(DOut, OutSums, chunk, load_channels(DY, 1, inside, chunk, C), SUM and HAS_BIAS, PRECISION)
     else:
-        store_normalized(U, T, plane_size, stored, NormOut, mean, rstd, H, PADDED_H, PRECISION)
+        store_normalized(U, T, plane_size, stored, NormOut, mean, rstd, H, PADDED_H, SPAN_H, PRECISION)
         tl.debug_barrier()
         for start in range(0, PADDED_C, BLOCK_OUT):
             channel = start + tl.arange(0, BLOCK_OUT)
-            gate = sigmoid(linear(Z, GateWeights, GateBias, channel, PADDED_C, HAS_BIAS, PRECISION), FAST_SIGMOID)
-            out = linear(U, Output, OutBias, channel, PADDED_H, HAS_BIAS, PRECISION)
+            gate = linear(Z, GateWeights, GateBias, channel, PADDED_C, DEEPEST, HAS_BIAS, PRECISION)
+            gate = sigmoid(gate, FAST_SIGMOID)
+            out = linear(U, Output, OutBias, channel, PADDED_H, DEEPEST, HAS_BIAS, PRECISION)
             d_out = load_channels(DY, 1, inside, channel, C) * gate
             store_gradient(DOut, OutSums, channel, d_out, SUM and HAS_BIAS, PRECISION)
             store_gradient(DGate, GateSums, channel, d_out * out * (1 - gate), SUM and HAS_BIAS, PRECISION)
@@ -158,9 +171,10 @@ def finish_backward_kernel(
     totals = tl.zeros([BLOCK_PAIRS], tl.float32), tl.zeros([BLOCK_PAIRS], tl.float32)
     for start in range(0, PADDED_H, BLOCK_OUT):
         channel = start + tl.arange(0, BLOCK_OUT)
-        du = add_product(zeros, DOut, Output + channel, PADDED_H, PADDED_C, PRECISION)
+        du = add_product(zeros, DOut, Output + channel, PADDED_H, PADDED_C, DEEPEST, PRECISION)
         if GATE_BEFORE:
-            gate = sigmoid(linear(Z, GateWeights, GateBias, channel, PADDED_C, HAS_BIAS, PRECISION), FAST_SIGMOID)
+            gate = linear(Z, GateWeights, GateBias, channel, PADDED_C, DEEPEST, HAS_BIAS, PRECISION)
+            gate = sigmoid(gate, FAST_SIGMOID)
             u = normalize_chunk(T, plane_size, stored, NormOut, mean, rstd, channel, H, PADDED_H)
             du *= gate
             store_operand(U, channel, u * gate, PRECISION)
@@ -171,8 +185,8 @@ def finish_backward_kernel(
         )
     tl.debug_barrier()
 
-    for start in range(0, H, BLOCK_OUT):
-        channel = start + tl.arange(0, BLOCK_OUT)
+    for start in range(0, H, SPAN_H // 2):
+        channel = start + tl.arange(0, SPAN_H // 2)
         t_hat = standardized(T, plane_size, stored, mean, rstd, channel, H)
         dt = end_norm_backward(DT, plane_size, stored, channel, t_hat, rstd * scale, totals, H)
         # Threads that hold the same element must all have read it.
@@ -180,7 +194,7 @@ def finish_backward_kernel(
         store_channels(DT, plane_size, stored, channel, to_operand(dt, DT.dtype.element_ty, PRECISION), H)
     for start in range(0, C, BLOCK_OUT):
         channel = start + tl.arange(0, BLOCK_OUT)
-        dz = add_product(zeros, DGate, GateWeights + channel, PADDED_C, PADDED_G, PRECISION)
+        dz = add_product(zeros, DGate, GateWeights + channel, PADDED_C, PADDED_G, DEEPEST, PRECISION)
         store_channels(DZ, 1, inside, channel, dz, C)
 
 
@@ -193,6 +207,7 @@ def project_backward_kernel(
     C: tl.constexpr, H: tl.constexpr, PADDED_C: tl.constexpr, PADDED_H: tl.constexpr,
     HAS_BIAS: tl.constexpr, SUM: tl.constexpr, PRECISION: tl.constexpr,
     FAST_SIGMOID: tl.constexpr, BLOCK_PAIRS: tl.constexpr, BLOCK_OUT: tl.constexpr,
+    SPAN_C: tl.constexpr, SPAN_H: tl.constexpr, DEEPEST: tl.constexpr,
 ):  # fmt: skip
     """`DMaps` gets the gradients of one side's values, then of its gates."""
     NormIn, _, _, Biases = find_vectors(Vectors, PADDED_C, PADDED_H)
@@ -208,15 +223,16 @@ def project_backward_kernel(
     if Mask is not None:
         mask = tl.load(Mask + batch * mask_batch + row * mask_row + column * mask_column, inside, 0).to(tl.float32)
 
-    mean, rstd = statistics(X, 1, inside, tl.where(inside, eps, 1.0), C)
-    store_normalized(Z, X, 1, inside, NormIn, mean, rstd, C, PADDED_C, PRECISION)
+    mean, rstd = statistics(X, 1, inside, tl.where(inside, eps, 1.0), C, SPAN_C)
+    store_normalized(Z, X, 1, inside, NormIn, mean, rstd, C, PADDED_C, SPAN_C, PRECISION)
     tl.debug_barrier()
 
     for start in range(0, PADDED_H, BLOCK_OUT):
         channel = start + tl.arange(0, BLOCK_OUT)
         map_row = value_row(0, start, PADDED_H) + tl.arange(0, BLOCK_OUT)
-        gate = sigmoid(linear(Z, Inputs, Biases, map_row + 64, PADDED_C, HAS_BIAS, PRECISION), FAST_SIGMOID)
-        value = linear(Z, Inputs, Biases, map_row, PADDED_C, HAS_BIAS, PRECISION)
+        gate = linear(Z, Inputs, Biases, map_row + 64, PADDED_C, DEEPEST, HAS_BIAS, PRECISION)
+        gate = sigmoid(gate, FAST_SIGMOID)
+        value = linear(Z, Inputs, Biases, map_row, PADDED_C, DEEPEST, HAS_BIAS, PRECISION)
         # A masked pair's gradient can overflow fp16, and then a product with zero would not be zero.
         upstream = load_channels(DPlanes, plane_size, stored, channel, H)
         d_value = tl.where(mask[:, None] == 0, 0.0, upstream * mask[:, None]) * gate
@@ -229,7 +245,9 @@ def project_backward_kernel(
     for start in range(0, PADDED_C, BLOCK_OUT):
         channel = start + tl.arange(0, BLOCK_OUT)
         dz = load_channels(DZ, 1, inside, channel, C)
-        dz = add_side_product(dz, DMaps, Inputs + channel, PADDED_C, PADDED_H, PRECISION)
+        dz = add_product(dz, DMaps, Inputs + channel, PADDED_C, PADDED_H, DEEPEST, PRECISION, 64)
+        GateWeights = Inputs + 64 * PADDED_C + channel
+        dz = add_product(dz, DMaps + PADDED_H, GateWeights, PADDED_C, PADDED_H, DEEPEST, PRECISION, 64)
         if DX is None:
             store_channels(DZ, 1, inside, channel, dz, C)
         else:
@@ -238,8 +256,8 @@ def project_backward_kernel(
 
     if DX is not None:
         tl.debug_barrier()
-        for start in range(0, C, BLOCK_OUT):
-            channel = start + tl.arange(0, BLOCK_OUT)
+        for start in range(0, C, SPAN_C // 2):
+            channel = start + tl.arange(0, SPAN_C // 2)
             x_hat = standardized(X, 1, inside, mean, rstd, channel, C)
             dx = end_norm_backward(DZ, 1, inside, channel, x_hat, rstd, totals, C)
             if Residual is not None:

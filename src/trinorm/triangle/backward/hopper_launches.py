@@ -1,0 +1,108 @@
+"""Turns shapes into launches of the Hopper backward kernels."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trinorm.runtime.allocate import allocator
+from trinorm.runtime.device import DeviceFacts
+from trinorm.runtime.gluon import Blocks, DescriptorLaunch
+from trinorm.runtime.sizes import ceil_div
+from trinorm.triangle.backward.launches import Totals
+from trinorm.triangle.backward.sums import Sums, SumsLayout
+from trinorm.triangle.kernels.hopper.finish_backward import FinishBackwardShape, finish_backward_hopper_kernel
+from trinorm.triangle.kernels.hopper.project_backward import ProjectBackwardShape, project_backward_hopper_kernel
+from trinorm.triangle.launches import SIDES, named_strides
+from trinorm.triangle.spec import Spec
+
+
+def _pair_tiles(pairs: Tensor) -> Blocks:
+    return Blocks(pairs.shape, pairs.stride(), pairs.dtype, (1, 1, 64, pairs.shape[-1]))
+
+
+def _dz_tiles(spec: Spec, x: Tensor) -> Blocks:
+    return _pair_tiles(torch.empty(x.shape, dtype=spec.dtype, device="meta"))
+
+
+def _plane_tiles(planes: Tensor) -> Blocks:
+    """Planes as `[B, I, channels, J]`, so that a tile is every channel of 64 pairs."""
+    channels, batch, rows, columns = planes.shape
+    strides = (rows * columns, columns, batch * rows * columns, 1)
+    return Blocks((batch, rows, channels, columns), strides, planes.dtype, (1, 1, channels, 64))
+
+
+def _launch(
+    kernel: Any, facts: DeviceFacts, blocks: list[Blocks | None], lines: int, columns: int, warps: int, **settings: Any
+) -> DescriptorLaunch:
+    tiles = lines * ceil_div(columns, 64)
+    # A multiprocessor has registers for eight of these warps.
+    grid = (min(tiles, facts.sm_count * 8 // warps),)
+    settings |= {"tiles": tiles, "tiles_per_row": ceil_div(columns, 64), "num_warps": warps, "launch_pdl": True}
+    return DescriptorLaunch(kernel, grid, facts, blocks, **settings)
+
+
+def _with_totals(launch: DescriptorLaunch, layout: SumsLayout) -> Callable[..., Sums]:
+    """The launch, followed by the sum over its programs."""
+    new_sums = allocator((launch.grid[0], sum(layout.lengths)), torch.float32, launch.facts.device)
+    totals = Totals(layout, launch.grid[0], launch.facts)
+
+    def run(*pointers: Tensor | None) -> Sums:
+        partial_sums = new_sums() if layout.is_wanted else None
+        launch(*pointers, partial_sums)
+        return {} if partial_sums is None else totals(partial_sums)
+
+    return run
+
+
+def finish(
+    spec: Spec, facts: DeviceFacts, x: Tensor, t: Tensor, dy: Tensor, scale: float, layout: SumsLayout
+) -> Callable[..., Sums]:
+    width, hidden = spec.width, spec.hidden
+    _, batch, rows, columns = t.shape
+    planes = _plane_tiles(t)
+    launch = _launch(
+        finish_backward_hopper_kernel,
+        facts,
+        [_pair_tiles(x), planes, _pair_tiles(dy), None, None, None, planes, _dz_tiles(spec, x), None],
+        lines=batch * rows,
+        columns=columns,
+        warps=width // 16,
+        eps=spec.eps,
+        scale=scale,
+        S=FinishBackwardShape(width, hidden, spec.has_bias, layout.is_wanted, sum(layout.lengths)),
+    )
+    run = _with_totals(launch, layout)
+    return lambda x, t, dy, packed, dt, dz: run(x, t, dy, *packed, dt, dz)
+
+
+def project(
+    spec: Spec,
+    facts: DeviceFacts,
+    x: Tensor,
+    mask: Tensor | None,
+    planes: Tensor,
+    residual: Tensor | None,
+    dx: Tensor | None,
+    side: str,
+    layout: SumsLayout,
+) -> Callable[..., Sums]:
+    batch, rows, columns, width = x.shape
+    launch = _launch(
+        project_backward_hopper_kernel,
+        facts,
+        [_pair_tiles(x), None, _plane_tiles(planes), None, None, _dz_tiles(spec, x), None, None, None],
+        lines=batch * rows,
+        columns=columns,
+        warps=spec.hidden // 16,
+        **named_strides("mask", mask),
+        **named_strides("residual", residual),
+        side=SIDES[side][0],
+        eps=spec.eps,
+        S=ProjectBackwardShape(
+            width, spec.hidden, spec.has_bias, layout.is_wanted, sum(layout.lengths), dx is not None
+        ),
+    )
+    run = _with_totals(launch, layout)
+    return lambda x, mask, planes, packed, *others: run(x, mask, planes, packed.inputs, packed.vectors, *others)
