@@ -21,6 +21,7 @@ from support.triangles import cast, exact_entries
 
 import trinorm
 from trinorm.runtime.launch import recording
+from trinorm.runtime.plans import forget_plans
 from trinorm.runtime.timing import capturable_stream
 
 pytestmark = pytest.mark.gpu
@@ -48,6 +49,17 @@ def test_hopper_kernels(device, length, width, hidden, dtype, bias, options):
     names = {launch.name for launch, _ in records}
     assert "project_backward_hopper_kernel" in names
     assert ("finish_backward_hopper_kernel" in names) == ("gate" not in options)
+
+
+@pytest.mark.hopper
+def test_hopper_kernels_check_themselves_on_an_unknown_triton(device, monkeypatch):
+    monkeypatch.setattr("trinorm.triangle.self_check.TRUSTED_TRITON", ())
+    forget_plans()
+    with recording() as records:
+        gradients(trinorm.triangle_multiply, *draw(9, 128, 128, device, dtype=BF16, bias=False))
+    forget_plans()
+    # Once for the check, and once for the call.
+    assert [launch.name for launch, _ in records].count("finish_backward_hopper_kernel") == 2
 
 
 @pytest.mark.parametrize(
