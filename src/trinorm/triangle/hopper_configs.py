@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 from trinorm.runtime.device import DeviceFacts
 from trinorm.runtime.sizes import round_up
@@ -11,8 +12,10 @@ from trinorm.triangle.spec import WIDEST_RECOMPUTED_GATE, Spec
 
 # The kernels move data in blocks of 64 × 64, which take this many bytes in 16 bits.
 BLOCK_BYTES = 8192
-# Longer products are limited by arithmetic alone, where cuBLAS is faster than our kernel.
-LONGEST_OWN_PRODUCT = 1024
+# One tile of our product can span this many columns.
+WIDEST_TILE = 384
+# The rounded column counts at which it serves.
+OWN_PRODUCT_COLUMNS = (128, 256, 384, 512, 768, 1024)
 
 
 @dataclass(frozen=True)
@@ -40,15 +43,26 @@ class FinishConfig:
     staging: int  # output buffers for each worker
 
 
+def suits_own_product(left: Tensor, right: Tensor, out: Tensor) -> bool:
+    """Ours costs less host time than cuBLAS, and keeps up with it on short lengths, or whole tiles in aligned rows."""
+    longest = max(*out.shape[1:], left.shape[2])
+    alignment = 8 if longest <= WIDEST_TILE else 64
+    if longest > WIDEST_TILE and (out.shape[2] % 256 or longest > OWN_PRODUCT_COLUMNS[-1]):
+        return False
+    return out.stride(2) == 1 and all(
+        matrices.numel() > 0
+        and 1 in matrices.stride()[1:]
+        and sorted(stride % alignment for stride in matrices.stride()) == [0, 0, 1]
+        for matrices in (left, right, out)
+    )
+
+
 def panel_candidates(key: PanelKey, facts: DeviceFacts) -> list[PanelConfig]:
     """First the widest tile that wastes no columns."""
     configs = [PanelConfig(1, 256), PanelConfig(3, 128), PanelConfig(1, 128)]
-    if key.columns <= 384:
+    if key.columns <= WIDEST_TILE:
         # Only a tile that spans its rows leaves the product in L2, which the next stage gains from and no trial sees.
         configs = [config for config in configs if config.panels * config.panel_width >= key.columns]
-    elif key.columns > 640:
-        # Narrow panels lose a third of their speed where rows are not a multiple of 128 bytes, which no trial sees.
-        configs = configs[:1]
     return sorted(configs, key=lambda config: round_up(key.columns, config.panels * config.panel_width))
 
 

@@ -7,7 +7,14 @@ from torch import Tensor
 from trinorm.runtime.device import DeviceFacts
 from trinorm.runtime.gluon import Blocks, Constants, DescriptorLaunch
 from trinorm.runtime.sizes import ceil_div
-from trinorm.triangle.hopper_configs import BLOCK_BYTES, FinishConfig, PanelConfig, ProjectConfig, weight_slots
+from trinorm.triangle.hopper_configs import (
+    BLOCK_BYTES,
+    WIDEST_TILE,
+    FinishConfig,
+    PanelConfig,
+    ProjectConfig,
+    weight_slots,
+)
 from trinorm.triangle.kernels.hopper.finish import FinishShape, finish_hopper_kernel
 from trinorm.triangle.kernels.hopper.finish_wide import WideFinishShape, finish_wide_hopper_kernel
 from trinorm.triangle.kernels.hopper.multiply import MultiplyShape, multiply_hopper_kernel
@@ -26,7 +33,7 @@ def _stays_in_l2(product: Tensor) -> bool:
 
     In longer rows, several blocks share each operand's tile, and one would evict it before the others have read it.
     """
-    return product.nbytes <= 40e6 and product.shape[-1] <= 384
+    return product.nbytes <= 40e6 and product.shape[-1] <= WIDEST_TILE
 
 
 def pair_blocks(pairs: Tensor, length: int = 64) -> Blocks:

@@ -16,7 +16,7 @@ from trinorm.runtime.plans import PlanCache
 from trinorm.runtime.sizes import round_up
 from trinorm.triangle import tunables
 from trinorm.triangle.backends import launch_module
-from trinorm.triangle.hopper_configs import LONGEST_OWN_PRODUCT
+from trinorm.triangle.hopper_configs import suits_own_product
 from trinorm.triangle.packing import Packed, new_packed, packed_shapes
 from trinorm.triangle.spec import LENGTH_MULTIPLE, Spec
 from trinorm.triangle.weights import FlatWeights
@@ -39,16 +39,6 @@ def batched(x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
 
 def layout(tensor: Tensor | None) -> object:
     return None if tensor is None else (tensor.dtype, tensor.stride())
-
-
-def _suits_own_product(*operands: Tensor) -> bool:
-    return operands[2].stride(2) == 1 and all(
-        matrices.numel() > 0
-        and max(matrices.shape[1:]) <= LONGEST_OWN_PRODUCT
-        and sorted(stride % 8 for stride in matrices.stride()) == [0, 0, 1]
-        and 1 in matrices.stride()[1:]
-        for matrices in operands
-    )
 
 
 class Stages:
@@ -124,7 +114,7 @@ class Stages:
             # For fp32, cuBLAS would follow the process's TF32 setting and not the call's precision.
             config = tunables.MULTIPLY.config(tunables.multiply_key(self.spec, left, right), self.facts)
             launch = self._portable.multiply(self.spec, self.facts, config, left, right, out, scale)
-        elif self.backend == "hopper" and _suits_own_product(left, right, out):
+        elif self.backend == "hopper" and suits_own_product(left, right, out):
             panels = tunables.MULTIPLY_HOPPER.config(tunables.panel_key(self.spec, left, right), self.facts)
             launch = self._launches.multiply(self.spec, self.facts, panels, left, right, out, scale)
         return _products.keep(key, launch)

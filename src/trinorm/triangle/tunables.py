@@ -40,9 +40,7 @@ def panel_key(spec: Spec, left: Tensor, right: Tensor) -> PanelKey:
 
 
 def _column_buckets(key: PanelKey) -> list[PanelKey]:
-    return [
-        dataclasses.replace(key, columns=columns) for columns in range(128, hopper_configs.LONGEST_OWN_PRODUCT + 1, 128)
-    ]
+    return [dataclasses.replace(key, columns=columns) for columns in hopper_configs.OWN_PRODUCT_COLUMNS]
 
 
 def _panel_keys(widths: Sequence[int] | None, dtype: torch.dtype | None) -> list[PanelKey]:
