@@ -8,7 +8,7 @@ from torch import Tensor
 
 from trinorm.norm.formula import Formula, Wanted
 from trinorm.norm.layouts import LARGEST_SMALL_OFFSET, Layout, dense_layout, layout_of
-from trinorm.norm.tilings import NormKey, Tiling, norm_key
+from trinorm.norm.tilings import REGISTERS, NormKey, Tiling, norm_key
 from trinorm.runtime.allocate import allocator
 from trinorm.runtime.backend import Runner
 from trinorm.runtime.device import DeviceFacts
@@ -144,7 +144,7 @@ def _settings(layouts: dict[str, Layout], tiling: Tiling, formula: Formula) -> d
 
 
 def _launch(kernel: Any, grid: Sequence[int], facts: DeviceFacts, settings: dict[str, Any], **more: Any) -> Launch:
-    names = {*kernel.arg_names, "num_warps"}
+    names = {*kernel.arg_names, "num_warps", "maxnreg"}
     return Launch(kernel, grid, facts, **{name: value for name, value in (settings | more).items() if name in names})
 
 
@@ -181,8 +181,13 @@ def _resident_backward(
     more = {
         "KEPT": min(max(kept, 1), tiling.rows),
         "REREAD": tiling.reread,
+        "DX_LIKE_X": settings["dx_layout"] == settings["x_layout"],
         "PREFETCH": next_power_of_two(dense.width) if prefetches else 0,
     }
+    registers = REGISTERS // (tiling.programs_per_sm * tiling.warps * facts.warp_size) // 8 * 8
+    if tiling.prefetch and facts.capability and registers < 256:
+        # Programs that do not all fit at once would run in two waves.
+        more["maxnreg"] = registers
     return _launch(norm_backward, (programs,), facts, settings, **more), programs
 
 

@@ -14,7 +14,7 @@ _LARGEST_SMALL = 1 << 22
 
 _VECTOR = 8  # the 16-bit elements that one load instruction fetches
 _MOST_THREADS = 1024
-_REGISTERS = 1 << 16  # a multiprocessor's
+REGISTERS = 1 << 16  # a multiprocessor's
 _WIDEST_RESIDENT = 32768
 _WIDEST_PIPELINED = 8192
 _WIDEST_RESIDENT_TRANSPOSED = 1024
@@ -63,7 +63,9 @@ def forward_tiling(key: NormKey, facts: DeviceFacts) -> Tiling:
         # Channel-first rows are read well in runs of 64, and written well in runs of 128.
         return _transposing(key, facts, 16384 if key.channel_first == "output" else 8192)
     if key.width <= _WIDEST_RESIDENT:
-        return _resident_forward(key, facts, 16 if key.size == "small" else 24)
+        # LayerNorm's two reductions across 16 warps cost up to six points on rows that 8 warps can hold.
+        held = 32 if key.center and 256 * 24 < key.width <= 256 * 32 else 24
+        return _resident_forward(key, facts, 16 if key.size == "small" else held)
     if key.size == "small":
         return _streamed(facts, 4096, 256, programs_per_sm=4)
     # One row a multiprocessor is few enough that the second pass finds it in L2.
@@ -73,14 +75,15 @@ def forward_tiling(key: NormKey, facts: DeviceFacts) -> Tiling:
 def backward_tiling(key: NormKey, facts: DeviceFacts) -> Tiling:
     if key.channel_first != "neither":
         # Triton computes in the upstream gradient's arrangement, and the row-major one takes more registers.
-        elements, held = (8192, 64) if key.channel_first == "output" else (4096, 32)
+        # Runs of 32 rows fell from 87% of a copy to 65% once the channels were 2 MB apart.
+        elements, held = (8192, 64) if key.channel_first == "output" else (16384, 32)
         return replace(_transposing(key, facts, elements, held), prefetch=True)
     if key.width <= _WIDEST_PIPELINED:
         return _pipelined_backward(key, facts, 24)
     if key.width > _WIDEST_RESIDENT // 2:
         return _streamed(facts, 1024, 128, programs_per_sm=4, stages=3)
     # A column takes a register each for dw and db, and two more if the row stays.
-    is_crowded = key.width * (3 + key.center) > _REGISTERS * 3 // 4
+    is_crowded = key.width * (3 + key.center) > REGISTERS * 3 // 4
     return Tiling(1, 2048, _warps(256, facts), reread=is_crowded, prefetch=is_crowded)
 
 
@@ -151,7 +154,7 @@ def _pipelined_backward(key: NormKey, facts: DeviceFacts, held: int) -> Tiling:
     stage_bytes = tensors * rows * round_up(key.width, block) * key.itemsize
     spare = facts.shared_memory - 8192
     registers = min(64 + 6 * rows * round_up(key.width, block) // threads, 256)
-    fitting = min(_REGISTERS // (registers * threads), spare // (2 * stage_bytes))
+    fitting = min(REGISTERS // (registers * threads), spare // (2 * stage_bytes))
     programs = max(min(round(wanted_bytes / (2 * tile_bytes)), fitting), 1)
     if threads == 32:
         # An odd number of lone warps loads the schedulers unevenly, which cost two points.
@@ -174,9 +177,10 @@ def _transposing(key: NormKey, facts: DeviceFacts, elements: int, held: int = 64
     if key.size == "small":
         elements, held = elements // 4, held // 2
     rows = min(max(elements // block, 32 if block <= 512 and key.size == "large" else 16), 256)
-    threads = min(max(rows * block // held, 32), 256)
-    fitting = (384 if held <= 32 else 256) // threads
-    return Tiling(rows, block, _warps(threads, facts), programs_per_sm=fitting)
+    fitting = 512 if held <= 32 else 256  # threads, at 128 or 255 registers each
+    threads = min(max(rows * block // held, 32), fitting)
+    programs = max((fitting if key.size == "large" else 256) // threads, 1)
+    return Tiling(rows, block, _warps(threads, facts), programs_per_sm=programs)
 
 
 def _transposing_candidates(key: NormKey, facts: DeviceFacts) -> list[Tiling]:

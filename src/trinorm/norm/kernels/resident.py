@@ -113,7 +113,7 @@ def norm_backward(
     X, W, STATS, DY, DS, DX, DR, DW_PARTS, DB_PARTS,
     x_layout, dy_layout, ds_layout, dx_layout, row_count, width, weight_offset,
     CENTER: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, CHUNKS: tl.constexpr, STAGES: tl.constexpr,
-    KEPT: tl.constexpr, REREAD: tl.constexpr, PREFETCH: tl.constexpr,
+    KEPT: tl.constexpr, REREAD: tl.constexpr, PREFETCH: tl.constexpr, DX_LIKE_X: tl.constexpr,
     X_CHANNEL_FIRST: tl.constexpr, DY_CHANNEL_FIRST: tl.constexpr, ALIGN: tl.constexpr, LARGE: tl.constexpr,
 ):  # fmt: skip
     """The programs take blocks of rows in turn, and each keeps its share of dw and db in KEPT rows of registers.
@@ -122,6 +122,9 @@ def norm_backward(
     PREFETCH is how many columns of its next block a program asks L2 for.
     """
     width = aligned(width, ALIGN)
+    if DX_LIKE_X:
+        # One set of offsets instead of two saves the registers that the transposing kernel lacks.
+        dx_layout = x_layout
     scales, dws, dbs = (), (), ()
     for chunk in tl.static_range(CHUNKS):
         cols, in_width = chunk_columns(chunk, width, BLOCK, CHUNKS, LARGE)
