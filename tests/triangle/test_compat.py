@@ -4,9 +4,9 @@ import enum
 
 import pytest
 import torch
-
 from support.accuracy import relative_error
 from support.triangles import assert_right, exact, make_case
+
 from trinorm import compat
 from trinorm.runtime.launch import recording
 

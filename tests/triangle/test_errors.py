@@ -4,9 +4,9 @@ import dataclasses
 
 import pytest
 import torch
+from support.triangles import make_case
 
 import trinorm
-from support.triangles import make_case
 from trinorm.runtime.launch import recording
 
 

@@ -5,10 +5,10 @@ import random
 
 import pytest
 import torch
-
-import trinorm
 from support.accuracy import assert_as_accurate, relative_error
 from support.triangles import assert_right, cast, definition, exact, make_case, run_kernels
+
+import trinorm
 
 
 @pytest.fixture(autouse=True)

@@ -2,9 +2,9 @@
 
 import pytest
 import torch
+from support.triangles import assert_right, make_case, run_kernels
 
 import trinorm
-from support.triangles import assert_right, make_case, run_kernels
 from trinorm.triangle.blocked import block_length
 from trinorm.triangle.stages import Stages
 

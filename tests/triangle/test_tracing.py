@@ -2,12 +2,12 @@
 
 import pytest
 import torch
+from support.triangles import assert_right, definition, make_case, run_kernels
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves, tree_map
 
 import trinorm
-from support.triangles import assert_right, definition, make_case, run_kernels
 from trinorm.runtime.launch import recording
 from trinorm.triangle.spec import Options
 from trinorm.triangle.weights import flatten

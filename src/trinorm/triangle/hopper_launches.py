@@ -93,6 +93,7 @@ def project(
         (min(facts.sm_count, ceil_div(tiles, 2)),),
         facts,
         [pair_blocks(x, length), None, _matrix_blocks(spec, inputs_shape, 128), None, *written],
+        evict_first=(),
         tiles=tiles,
         tiles_per_row=ceil_div(columns, length),
         padded_rows=rows,
