@@ -39,6 +39,9 @@ def plot(report: Report, suite: Suite, path: Path) -> None:
             for axes, (title, sweep) in zip(line, sweeps.items(), strict=True):
                 axes.set(title=title, xlabel=suite.axis)
                 _draw_curves(axes, dict(sorted(sweep.items())), quantity, colours)
+        # One legend below them all, since any place inside a plot can hide a curve.
+        if curves := {line.get_label(): line for axes in figure.axes for line in axes.lines}:
+            figure.legend(handles=list(curves.values()), loc="outside lower center", ncols=3 * len(sweeps))
     else:
         timed = [row for row in report.rows if any(cell.time for cell in row.cells)]
         figure = Figure(figsize=(9, 1.5 + 0.6 * len(timed)), layout="constrained")
@@ -71,7 +74,6 @@ def _draw_curves(axes: Any, sweep: dict[int, Row], quantity: str, colours: dict[
         axis.set_major_formatter(StrMethodFormatter("{x:g}"))
         axis.set_minor_formatter(NullFormatter())
     axes.grid(alpha=0.3)
-    axes.legend(fontsize="small")
 
 
 def _draw_bars(axes: Any, rows: Sequence[Row], colours: dict[str, str]) -> None:

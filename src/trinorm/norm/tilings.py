@@ -184,4 +184,6 @@ def _transposing(key: NormKey, facts: DeviceFacts, elements: int, held: int = 64
 
 
 def _transposing_candidates(key: NormKey, facts: DeviceFacts) -> list[Tiling]:
-    return [_transposing(key, facts, elements, held) for elements in (4096, 8192, 16384) for held in (32, 64)]
+    # Short runs of rows can win a large trial and then lose badly at another stride, which the key does not hold.
+    sizes = (8192, 16384) if key.size == "large" else (4096, 8192, 16384)
+    return [_transposing(key, facts, elements, held) for elements in sizes for held in (32, 64)]
