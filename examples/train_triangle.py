@@ -4,6 +4,7 @@ The model sees a quarter of the distances in a random cloud of points, and learn
 """
 
 import argparse
+import math
 import sys
 
 import torch
@@ -53,11 +54,11 @@ def train(update_type, dtype, device, options):
     """The loss at each step. Every run starts from the same weights and sees the same batches."""
     torch.manual_seed(0)
     model = Model(update_type, options.dim).to(device)
-    optimizer = torch.optim.Adam(model.parameters(), lr=1e-3)
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, options.steps)
+    optimizer = torch.optim.Adam(model.parameters())
     scaler = torch.amp.GradScaler(device, enabled=dtype == torch.float16)
     losses = []
-    for _ in range(options.steps):
+    for step in range(options.steps):
+        optimizer.param_groups[0]["lr"] = 1e-3 * (1 + math.cos(math.pi * step / options.steps)) / 2
         features, mask, distances = draw_batch(options.batch, options.length, device)
         with torch.autocast(device, dtype):
             loss = ((model(features, mask) - distances).square() * mask).sum() / mask.sum()
@@ -65,7 +66,6 @@ def train(update_type, dtype, device, options):
         scaler.scale(loss).backward()
         scaler.step(optimizer)
         scaler.update()
-        schedule.step()
         losses.append(loss.detach())
     return torch.stack(losses).cpu()
 

@@ -4,7 +4,7 @@ import torch
 from torch.utils._pytree import tree_map
 
 import trinorm
-from support.accuracy import assert_as_accurate
+from support.accuracy import assert_as_accurate, relative_error
 from support.triangles import cast, definition, random_weights
 from trinorm.runtime.launch import recording
 from trinorm.triangle.weights import NAMES
@@ -52,8 +52,26 @@ def assert_gradients_are_accurate(x, weights, mask, dy, *, autocast=None, memory
 
     ours = fused_gradients(x, weights, mask, dy, under_autocast(trinorm.triangle_multiply), memory=memory, **options)
     eager = gradients(under_autocast(definition), x, weights, mask, dy, **options)
-    for name, exact in exact_gradients(x, weights, mask, dy, **options).items():
-        assert_as_accurate(ours[name], eager[name], exact, arithmetic=autocast or x.dtype, name=name)
+    assert_all_as_accurate(ours, eager, exact_gradients(x, weights, mask, dy, **options), autocast or x.dtype)
+
+
+def assert_all_as_accurate(ours, eager, exact, arithmetic):
+    """A few channels carry most of a vector's gradient, so its largest error is a handful of draws.
+
+    Between sound roundings it differs more than twofold for one seed in a hundred. So the vectors' largest errors are
+    judged together, and their L2 errors both together and one by one.
+    """
+    vectors = [name for name, gradient in exact.items() if gradient.dim() == 1]
+    for name in exact:
+        if name in vectors:
+            factor = (1.1 if arithmetic.itemsize == 2 else 4) + 4 / len(exact[name]) ** 0.5
+            limit = max(factor * relative_error(eager[name], exact[name]), torch.finfo(arithmetic).eps / 2)
+            assert relative_error(ours[name], exact[name]) <= limit, name
+            assert ours[name].dtype == eager[name].dtype, name
+        else:
+            assert_as_accurate(ours[name], eager[name], exact[name], arithmetic=arithmetic, name=name)
+    joined = (torch.cat([named[name] for name in vectors]) for named in (ours, eager, exact))
+    assert_as_accurate(*joined, arithmetic=arithmetic, name="the vectors")
 
 
 def assert_same(actual, expected, tolerance=0.0):

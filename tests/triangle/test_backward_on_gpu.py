@@ -20,9 +20,14 @@ from support.triangle_gradients import (
 from support.triangles import cast, exact_entries
 
 import trinorm
+from trinorm.runtime.device import device_facts
 from trinorm.runtime.launch import recording
 from trinorm.runtime.plans import forget_plans
 from trinorm.runtime.timing import capturable_stream
+from trinorm.triangle.backward.stages import BackwardStages
+from trinorm.triangle.configs import dtype_name
+from trinorm.triangle.spec import Spec
+from trinorm.triangle.weights import flatten
 
 pytestmark = pytest.mark.gpu
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -49,6 +54,27 @@ def test_hopper_kernels(device, length, width, hidden, dtype, bias, options):
     names = {launch.name for launch, _ in records}
     assert "project_backward_hopper_kernel" in names
     assert ("finish_backward_hopper_kernel" in names) == ("gate" not in options)
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(("width", "hidden", "dtype"), [(64, 64, BF16), (64, 128, FP16), (128, 128, BF16)])
+def test_hopper_stages_agree_with_the_portable_ones_far_below_rounding(device, width, hidden, dtype):
+    x, weights, mask, dy = draw(208, width, hidden, device, batch=(2,), dtype=dtype)
+    t, da = torch.randn(2, hidden, *mask.shape, device=device, dtype=dtype)
+    spec = Spec(width, hidden, False, 1e-5, False, dtype_name(dtype), has_bias=True)
+
+    def run(backend):
+        stages = BackwardStages(backend, spec, device_facts(device))
+        packed, dt, dz, dx = stages.forward.pack(flatten(weights)), torch.empty_like(t), stages.new_dz(x), dy.clone()
+        results = {"dt": dt, "dz": dz, "dx": dx} | stages.finish(x, t, dy, packed, dt, dz, 1.0, True)
+        results |= stages.project(x, mask, da, packed, "left", dx, True)
+        return results | stages.project(x, mask, da, packed, "right", dx, True, dx)
+
+    hopper, portable = run("hopper"), run("triton")
+    # For these, the Hopper kernels read a norm's standardized input back in 16 bits.
+    rounded = ("dt", "dx", "norm_in_weight", "norm_out_weight")
+    for name, expected in portable.items():
+        assert relative_error(hopper[name], expected.double()) < (4e-3 if name in rounded else 4e-4), name
 
 
 @pytest.mark.hopper

@@ -1,5 +1,8 @@
 """`trinorm.nn.TriangleMultiplication`."""
 
+import runpy
+from pathlib import Path
+
 import pytest
 import torch
 from support.triangles import assert_right
@@ -59,3 +62,11 @@ def test_it_trains_when_compiled_and_its_input_needs_no_gradient(device):
 def test_a_bad_argument_is_named(bad):
     with pytest.raises(ValueError, match=f"^{next(iter(bad))} is"):
         TriangleMultiplication(**{"dim": 4} | bad)
+
+
+def test_the_training_example_runs(monkeypatch, capsys):
+    monkeypatch.setenv("TRINORM_BACKEND", "torch")
+    monkeypatch.setattr("sys.argv", ["train_triangle.py", "--steps=6", "--length=8", "--dim=16"])
+    with pytest.raises(SystemExit, match=r"^0$"):
+        runpy.run_path(str(Path(__file__).parents[2] / "examples" / "train_triangle.py"), run_name="__main__")
+    assert "largest gap" in capsys.readouterr().out
