@@ -85,7 +85,9 @@ class Launch:
         with torch.cuda.device(self._device):
             try:
                 compiled = self.compile(*pointers)
-                run = compiled.run  # loads the binary, and refuses one that needs more than the card has
+                # Loads the binary, and refuses one that needs more than the card has. `run` would do so only once.
+                compiled._init_handles()
+                run = compiled.run
             except Exception as error:
                 raise KernelUnavailable(f"{self.name} cannot be built for {self.facts.name}: {error!r}") from error
             head = (compiled.function, compiled.packed_metadata, None, None, None)
