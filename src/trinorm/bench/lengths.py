@@ -17,8 +17,9 @@ def _cases(scale: Scale) -> Iterator[Case]:
         for length in (127, 128):
             yield Update(length, 16, 16, "fp32").inference(["trinorm"], point=("outgoing", length))
         return
-    for direction in ("outgoing", "incoming"):
-        for top in (384, 768) if scale == "quick" else (384, 512, 640, 768, 896, 1024, 1536, 2048):
+    # Shortest first: for a moment after a long case, the card's clocks are lower.
+    for top in (384, 768) if scale == "quick" else (384, 512, 640, 768, 896, 1024, 1536, 2048):
+        for direction in ("outgoing", "incoming"):
             for length in (top - shortfall for shortfall in _SHORTFALLS):
                 yield Update(length, direction=direction).inference(["trinorm"], point=(direction, length))
     if scale == "full":
