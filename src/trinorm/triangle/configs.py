@@ -57,21 +57,20 @@ def tile_candidates(key: StageKey, facts: DeviceFacts) -> list[TileConfig]:
     if OPERAND_DTYPES[key.arithmetic].itemsize == 4:
         if facts.shared_memory < 160_000:
             return [TileConfig(32, 32, 4, 1), TileConfig(32, 16, 2, 1)]
-        return [
-            TileConfig(64, 32, 4, 1),
-            TileConfig(128, 32, 8, 1),
-            TileConfig(128, 64, 8, 1),
-            TileConfig(64, 64, 4, 1),
-            TileConfig(128, 32, 8, 2),
-        ]
+        return [TileConfig(64, 32, 4, 1), TileConfig(64, 64, 4, 1), TileConfig(128, 64, 8, 1)]
     small = [TileConfig(64, 32, 4, 2), TileConfig(64, 64, 4, 1)]
     if facts.shared_memory < 160_000:
         return small
     return [TileConfig(64, 64, 4, 2), TileConfig(128, 64, 8, 2), TileConfig(128, 32, 4, 2), *small]
 
 
+def project_candidates(key: StageKey, facts: DeviceFacts) -> list[TileConfig]:
+    """In 16 bits, the first stage writes faster in runs of 128 pairs."""
+    return sorted(tile_candidates(key, facts), key=lambda config: config != TileConfig(128, 64, 8, 2))
+
+
 def multiply_candidates(key: MultiplyKey, facts: DeviceFacts) -> list[MultiplyConfig]:
     small = [MultiplyConfig(64, 64, 32, 4, 2)]
     if facts.shared_memory < 160_000:
         return small
-    return [MultiplyConfig(128, 128, 32, 8, 3), MultiplyConfig(128, 64, 32, 4, 3), *small]
+    return [MultiplyConfig(128, 64, 32, 4, 3), MultiplyConfig(128, 128, 32, 8, 3), *small]

@@ -73,7 +73,7 @@ def weight_slots(pair_bytes: int, config: ProjectConfig, facts: DeviceFacts) -> 
 
 
 def project_candidates(key: StageKey, facts: DeviceFacts) -> list[ProjectConfig]:
-    blocks = key.width // 64
+    blocks, pair_bytes = key.width // 64, key.width * _bytes(key.dtype)
     if key.width <= WIDEST_RECOMPUTED_GATE:
         configs = [ProjectConfig(runs, 1, staging) for runs in (2, 1) for staging in (2, 1)]
         slots = key.hidden // 32 * blocks
@@ -81,8 +81,10 @@ def project_candidates(key: StageKey, facts: DeviceFacts) -> list[ProjectConfig]
         # Beyond six blocks, a normalized tile leaves too few registers for the product.
         parts = [count for count in (1, 2, 3, 5) if blocks % count == 0 and blocks <= 6]
         configs = [ProjectConfig(1, count, staging) for count in parts for staging in (1, 2)]
+        # A ring of under six slots starves the workers.
+        configs.sort(key=lambda config: weight_slots(pair_bytes, config, facts) < 6)
         slots = 4
-    return [config for config in configs if weight_slots(key.width * _bytes(key.dtype), config, facts) >= slots]
+    return [config for config in configs if weight_slots(pair_bytes, config, facts) >= slots]
 
 
 def finish_candidates(key: StageKey, facts: DeviceFacts) -> list[FinishConfig]:

@@ -149,6 +149,7 @@ def finish(
     else:
         shape = FinishShape(
             **common,
+            follows_product=not keep_t,
             # Only in such rows does each line of L2 belong to one tile.
             discards_t=not keep_t and _stays_in_l2(t) and t.shape[-1] % 64 == 0,
             norm_in_offset=halves,

@@ -124,7 +124,7 @@ class Stages:
     ) -> None:
         """Normalize `t`, which `contract` scaled by `scale`, then gate and project it into `y`. `y` may be `x`.
 
-        Without `keep_t`, `t` must be a tensor of its own, and its values are undefined afterwards.
+        Without `keep_t`, it must directly follow the `contract` that filled all of `t`, and leaves `t` undefined.
         """
         key = (self, scale, keep_t, x.shape, layout(x), layout(y), t.shape)
         launch = _launches.get(key)

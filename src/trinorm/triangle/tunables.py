@@ -100,7 +100,7 @@ def _stage(
 
 
 PROJECT = {
-    "triton": _stage("project", "triton", TileConfig, configs.tile_candidates),
+    "triton": _stage("project", "triton", TileConfig, configs.project_candidates),
     "hopper": _stage("project", "hopper", ProjectConfig, hopper_configs.project_candidates),
 }
 FINISH = {

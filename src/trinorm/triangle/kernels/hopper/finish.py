@@ -50,6 +50,7 @@ class FinishShape(Constants):
     out_bias_offset: int
     gate_bias_offset: int
     counter_offset: int
+    follows_product: bool  # whether t is the only input that the kernel ahead writes
     discards_t: bool
     workers: int
 
@@ -89,12 +90,18 @@ def finish_worker(tensors, sizes, x_strides, epsilons, memory, WORKER: gl.conste
 
     tile = gl.program_id(0) * S.workers + WORKER
     place = locate(tile, Y.shape[1], tiles_per_row)
-    request_tile(X, T, place, xs, ts, ready, tile < tiles, WORKER, S)
+    if not S.follows_product:
+        wait_for_earlier_kernels()
+    mbarrier.expect(ready, S.x_blocks * X.block_type.nbytes + S.t_blocks * T.block_type.nbytes, pred=tile < tiles)
+    request_pairs(X, place, 0, xs, WORKER * S.x_blocks, ready, tile < tiles, S.x_blocks)
     if WORKER == 0:
         mbarrier.expect(weights_ready, S.x_blocks * Inputs.block_type.nbytes + S.t_blocks * Output.block_type.nbytes)
         request_matrix(Inputs, 256 * S.t_blocks // GATES, gate_weights, 0, weights_ready, 1, S.x_blocks)
         request_matrix(Output, 0, out_weights, 0, weights_ready, 1, S.t_blocks)
     prefetch(Vectors + S.norm_in_offset, 128 * (S.x_blocks + S.t_blocks))
+    if S.follows_product:
+        wait_for_earlier_kernels()
+    request_planes(T, place, 0, ts, WORKER * S.t_blocks, ready, tile < tiles, S.t_blocks)
     phase = gl.to_tensor(0)
     while tile < tiles:
         batch, row, start = place
@@ -161,7 +168,6 @@ def finish_hopper_kernel(
     )
     tensors, sizes = (X, Residual, T, Spent, Inputs, Output, Vectors, Y), (tiles, tiles_per_row)
     x_strides, epsilons = (x_batch, x_row, x_column), (eps, t_eps)
-    wait_for_earlier_kernels()
     if S.workers == 1:
         finish_worker(tensors, sizes, x_strides, epsilons, memory, 0, S)
     else:
