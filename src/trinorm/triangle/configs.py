@@ -73,4 +73,6 @@ def multiply_candidates(key: MultiplyKey, facts: DeviceFacts) -> list[MultiplyCo
     small = [MultiplyConfig(64, 64, 32, 4, 2)]
     if facts.shared_memory < 160_000:
         return small
-    return [MultiplyConfig(128, 64, 32, 4, 3), MultiplyConfig(128, 128, 32, 8, 3), *small]
+    large = [MultiplyConfig(128, 128, 32, 8, 3), MultiplyConfig(128, 64, 32, 4, 3)]
+    # Three products of a right matrix that must first be transposed run half as fast again in the smaller tile.
+    return [*(large[::-1] if key.arithmetic == "ieee" and key.transposed < 2 else large), *small]
