@@ -6,10 +6,10 @@ import tempfile
 
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
 
 from trinorm.runtime.device import DeviceFacts
 from trinorm.runtime.launch import recording
+from trinorm.tuning.compile_worker import CompileOnlyDriver
 
 META = torch.device("meta")
 TARGETS = {
@@ -22,20 +22,6 @@ TARGETS = {
         DeviceFacts(META, "MI300X", "gfx942", 304, 65536, 192 << 30, 5300),
     )
 }
-
-
-class CompileOnlyDriver:
-    def __init__(self, facts):
-        self.target = GPUTarget("hip" if facts.is_amd else "cuda", facts.capability or facts.arch, facts.warp_size)
-
-    def get_current_target(self):
-        return self.target
-
-    def get_current_device(self):
-        return str(self.target)
-
-    def get_current_stream(self, device):
-        return 0
 
 
 def compile_launches(run, facts):

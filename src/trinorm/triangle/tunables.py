@@ -13,12 +13,7 @@ from trinorm.runtime.sizes import round_up
 from trinorm.triangle import configs, hopper_configs, trials
 from trinorm.triangle.backward import configs as backward_configs
 from trinorm.triangle.backward import trials as backward_trials
-from trinorm.triangle.configs import (
-    MultiplyConfig,
-    MultiplyKey,
-    StageKey,
-    TileConfig,
-)
+from trinorm.triangle.configs import MultiplyConfig, MultiplyKey, StageKey, TileConfig
 from trinorm.triangle.hopper_configs import FinishConfig, PanelConfig, PanelKey, ProjectConfig
 from trinorm.triangle.spec import Spec
 from trinorm.tuning.tunable import Tunable

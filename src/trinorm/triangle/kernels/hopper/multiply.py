@@ -1,4 +1,4 @@
-"""A batched matrix product on Hopper, for the sizes at which it is limited by memory and by launch gaps.
+"""A batched matrix product on Hopper, which starts and ends with less delay than cuBLAS's.
 
 One warp loads steps of 64 along k into a ring, and runs ahead into the next tile while two warpgroups store this one.
 """
@@ -7,8 +7,6 @@ from dataclasses import dataclass
 
 from trinorm.runtime.gluon import (
     Constants,
-    barrier,
-    fence_async_shared,
     gl,
     gluon,
     mbarrier,
@@ -22,8 +20,10 @@ from trinorm.triangle.kernels.hopper.blocks import (
     new_barriers,
     next_slot,
     product_layout,
+    publish_staging,
     release_next_kernel,
     wait_for_earlier_kernels,
+    wait_for_staging,
 )
 
 
@@ -35,7 +35,7 @@ class MultiplyShape(Constants):
     left_transposed: bool  # whether it is stored as [k, row]
     right_transposed: bool  # whether it is stored as [column, k]
     scaled: bool
-    deferred: bool
+    deferred: bool  # whether a tile is stored during the next one's products, which takes half as many registers again
 
 
 @gluon.jit
@@ -81,6 +81,7 @@ def wait_for_all_but(RUNNING: gl.constexpr, totals):
 
 @gluon.jit
 def cut(panels):
+    """Into pieces of 128 columns, which is what the staging buffer holds."""
     if panels[0].shape[1] == 256:
         low, high = panels[0].reshape([128, 2, 128]).permute((0, 2, 1)).split()
         layout: gl.constexpr = product_layout(8, 128)
@@ -95,11 +96,9 @@ def cut(panels):
 
 @gluon.jit
 def send_panel(Out, corner, values, staging):
-    tma_store_wait(0)
-    barrier()
+    wait_for_staging(0)
     matrix(staging, False).store(values)
-    fence_async_shared()
-    barrier()
+    publish_staging()
     tma_store(Out, corner, staging)
 
 
