@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from trinorm.runtime.allocate import empty
+from trinorm.runtime.backend import Runner
 from trinorm.runtime.device import DeviceFacts
 from trinorm.runtime.launch import Launch
 from trinorm.runtime.plans import PlanCache
@@ -22,7 +23,7 @@ from trinorm.triangle.spec import LENGTH_MULTIPLE, Spec
 from trinorm.triangle.weights import FlatWeights
 
 _launches: PlanCache[Launch] = PlanCache()
-_products: PlanCache[Launch | None] = PlanCache()
+_products: PlanCache[Runner] = PlanCache()
 
 
 def batched(x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
@@ -85,31 +86,20 @@ class Stages:
     def multiply_planes(self, a: Tensor, flip_a: bool, b: Tensor, flip_b: bool, t: Tensor, scale: float = 1.0) -> None:
         """`t = scale * a @ b` for each plane, with either factor transposed."""
         key = (self, flip_a, flip_b, scale, a.shape, b.shape, a.stride(), b.stride(), t.stride())
-        launch = _products.get(key)
-        if launch is None:
-            left, right, out = a.flatten(0, 1), b.flatten(0, 1), t.view(-1, *t.shape[2:])
-            left, right = left.mT if flip_a else left, right.mT if flip_b else right
-            self.multiply(left, right, out, scale)
-            if (left.data_ptr(), right.data_ptr()) == (a.data_ptr(), b.data_ptr()):
-                # A launch reads only its tensors' addresses, so later calls need not make these views.
-                _products.keep(key, self._product(left, right, out, scale))
-        else:
-            launch(a, b, t)
+        run = _products.get(key) or _products.keep(key, self._plan_product(a, flip_a, b, flip_b, t, scale))
+        run(a, b, t)
 
-    def multiply(self, left: Tensor, right: Tensor, out: Tensor, scale: float = 1.0) -> None:
-        """`out = scale * left @ right` for batches of matrices cut from planes, in this spec's arithmetic."""
-        launch = self._product(left, right, out, scale)
-        if launch is None:
+    def _plan_product(self, a: Tensor, flip_a: bool, b: Tensor, flip_b: bool, t: Tensor, scale: float) -> Runner:
+        def matrices(a: Tensor, b: Tensor, t: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+            left, right = a.flatten(0, 1), b.flatten(0, 1)
+            return left.mT if flip_a else left, right.mT if flip_b else right, t.view(-1, *t.shape[2:])
+
+        def cublas(a: Tensor, b: Tensor, t: Tensor) -> None:
+            left, right, out = matrices(a, b, t)
             out.baddbmm_(left, right, beta=0, alpha=scale)
-        else:
-            launch(left, right, out)
 
-    def _product(self, left: Tensor, right: Tensor, out: Tensor, scale: float) -> Launch | None:
-        """Our kernel for this product, or None where cuBLAS does it."""
-        key = (self, scale, left.shape, out.shape, left.stride(), right.stride(), out.stride())
-        if key in _products:
-            return _products[key]
-        launch = None
+        left, right, out = matrices(a, b, t)
+        launch: Launch
         if left.dtype == torch.float32:
             # For fp32, cuBLAS would follow the process's TF32 setting and not the call's precision.
             config = tunables.MULTIPLY.config(tunables.multiply_key(self.spec, left, right), self.facts)
@@ -117,7 +107,11 @@ class Stages:
         elif self.backend == "hopper" and suits_own_product(left, right, out):
             panels = tunables.MULTIPLY_HOPPER.config(tunables.panel_key(self.spec, left, right), self.facts)
             launch = self._launches.multiply(self.spec, self.facts, panels, left, right, out, scale)
-        return _products.keep(key, launch)
+        else:
+            return cublas
+        # A launch reads only its tensors' addresses, so where the matrices are views, no call has to make them.
+        are_views = (left.data_ptr(), right.data_ptr()) == (a.data_ptr(), b.data_ptr())
+        return launch if are_views else lambda *planes: launch(*matrices(*planes))
 
     def finish(
         self, x: Tensor, t: Tensor, gates: Tensor | None, packed: Packed, y: Tensor, scale: float, keep_t: bool = True

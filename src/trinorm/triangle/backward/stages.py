@@ -30,7 +30,7 @@ _runners: PlanCache[Callable[..., Sums]] = PlanCache()
 
 
 class BackwardStages:
-    """One back end's kernels for one `Spec` on one device. `forward` has `pack`, `new_planes` and `multiply`."""
+    """One back end's kernels for one `Spec` on one device. `forward` has `pack`, `new_planes` and the products."""
 
     def __init__(self, backend: str, spec: Spec, facts: DeviceFacts) -> None:
         self.backend, self.spec, self.facts = backend, spec, facts
