@@ -36,15 +36,15 @@ def _stays_in_l2(product: Tensor) -> bool:
     return product.nbytes <= 40e6 and product.shape[-1] <= WIDEST_TILE
 
 
-def pair_blocks(pairs: Tensor, length: int = 64) -> Blocks:
-    return Blocks(pairs.shape, pairs.stride(), pairs.dtype, (1, 1, length, 64))
+def pair_blocks(pairs: Tensor, length: int = 64, depth: int = 64) -> Blocks:
+    return Blocks(pairs.shape, pairs.stride(), pairs.dtype, (1, 1, length, depth))
 
 
-def plane_blocks(planes: Tensor, channels: int, length: int = 64) -> Blocks:
-    """Planes as `[B, I, channels, J]`, so that a block is 64 channels of `length` pairs."""
+def plane_blocks(planes: Tensor, channels: int, length: int = 64, depth: int = 64) -> Blocks:
+    """Planes as `[B, I, channels, J]`, so that a block is `depth` channels of `length` pairs."""
     _, batch, rows, columns = planes.shape
     strides = (rows * columns, columns, batch * rows * columns, 1)
-    return Blocks((batch, rows, channels, columns), strides, planes.dtype, (1, 1, 64, length))
+    return Blocks((batch, rows, channels, columns), strides, planes.dtype, (1, 1, depth, length))
 
 
 def _matrix_blocks(spec: Spec, shape: tuple[int, int], rows: int) -> Blocks:

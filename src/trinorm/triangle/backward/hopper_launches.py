@@ -1,4 +1,4 @@
-"""Turns shapes into launches of the Hopper backward kernels."""
+"""Turns shapes into launches of the Hopper backward kernels, whose tiles are every channel of 64 pairs."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +12,7 @@ from trinorm.runtime.gluon import Blocks, DescriptorLaunch
 from trinorm.runtime.sizes import ceil_div
 from trinorm.triangle.backward.launches import Totals
 from trinorm.triangle.backward.sums import Sums, SumsLayout
+from trinorm.triangle.hopper_launches import pair_blocks, plane_blocks
 from trinorm.triangle.kernels.hopper.finish_backward import FinishBackwardShape, finish_backward_hopper_kernel
 from trinorm.triangle.kernels.hopper.project_backward import ProjectBackwardShape, project_backward_hopper_kernel
 from trinorm.triangle.launches import SIDES, named_strides
@@ -19,7 +20,7 @@ from trinorm.triangle.spec import Spec
 
 
 def _pair_tiles(pairs: Tensor) -> Blocks:
-    return Blocks(pairs.shape, pairs.stride(), pairs.dtype, (1, 1, 64, pairs.shape[-1]))
+    return pair_blocks(pairs, depth=pairs.shape[-1])
 
 
 def _dz_tiles(spec: Spec, x: Tensor) -> Blocks:
@@ -27,10 +28,7 @@ def _dz_tiles(spec: Spec, x: Tensor) -> Blocks:
 
 
 def _plane_tiles(planes: Tensor) -> Blocks:
-    """Planes as `[B, I, channels, J]`, so that a tile is every channel of 64 pairs."""
-    channels, batch, rows, columns = planes.shape
-    strides = (rows * columns, columns, batch * rows * columns, 1)
-    return Blocks((batch, rows, channels, columns), strides, planes.dtype, (1, 1, channels, 64))
+    return plane_blocks(planes, len(planes), depth=len(planes))
 
 
 def _launch(

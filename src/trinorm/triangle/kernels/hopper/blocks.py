@@ -62,11 +62,11 @@ def release_next_kernel():
 
 
 @gluon.jit
-def locate(tile, rows, tiles_per_row, LENGTH: gl.constexpr = 0):
+def locate(tile, rows, tiles_per_row, LENGTH: gl.constexpr = 64):
     """A tile's batch, row and first column. Past the last tile, loads give zeros and stores do nothing."""
     tile, rows, tiles_per_row = tile.to(gl.uint32), gl.cast(rows, gl.uint32), gl.cast(tiles_per_row, gl.uint32)
     line = tile // tiles_per_row
-    column = tile % tiles_per_row * (LENGTH if LENGTH else 16 * gl.num_warps())
+    column = tile % tiles_per_row * LENGTH
     return (line // rows).to(gl.int32), (line % rows).to(gl.int32), column.to(gl.int32)
 
 
