@@ -1,10 +1,10 @@
 """Fused normalization and triangle-multiplication kernels for PyTorch."""
 
 from trinorm import compat, nn
-from trinorm.norm.api import add_layer_norm, add_rms_norm, layer_norm, layer_norm_transpose, rms_norm
+from trinorm.ops.norm.api import add_layer_norm, add_rms_norm, layer_norm, layer_norm_transpose, rms_norm
+from trinorm.ops.triangle_multiply.api import triangle_multiply
+from trinorm.ops.triangle_multiply.weights import TriangleWeights
 from trinorm.patch import patch, unpatch
-from trinorm.triangle.api import triangle_multiply
-from trinorm.triangle.weights import TriangleWeights
 
 __all__ = [
     "TriangleWeights",

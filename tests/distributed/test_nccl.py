@@ -6,7 +6,7 @@ import torch.distributed as dist
 from support import sharded_norms, sharded_triangles
 from torch.distributed.device_mesh import init_device_mesh
 
-from trinorm.triangle.sharded import exchange
+from trinorm.ops.triangle_multiply.sharded import exchange
 
 pytestmark = pytest.mark.gpu
 

@@ -16,7 +16,7 @@ import triton
 
 import trinorm
 from support.targets import META, TARGETS, compile_launches, spilled_bytes
-from trinorm.cli.common import OPERATIONS, all_tunables, usable
+from trinorm.cli.common import all_tunables, usable
 from trinorm.runtime import device
 from trinorm.runtime.launch import recording
 
@@ -123,13 +123,13 @@ def work(facts, seed):
 def entry_points():
     """The jit functions that no other one calls."""
     functions = set()
-    for operation in OPERATIONS:
-        package = importlib.import_module(f"trinorm.{operation}.kernels")
+    for folder in ("norm.triton", "triangle_multiply.triton", "triangle_multiply.hopper"):
+        package = importlib.import_module(f"trinorm.ops.{folder}")
         for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
             members = vars(importlib.import_module(module.name)).values()
             functions |= {member.fn for member in members if isinstance(member, triton.JITFunction)}
     called = {name for function in functions for name in function.__code__.co_names}
-    return sorted({function.__name__ for function in functions if ".kernels." in function.__module__} - called)
+    return sorted({function.__name__ for function in functions if ".ops." in function.__module__} - called)
 
 
 def main(arch, seed):

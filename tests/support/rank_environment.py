@@ -7,5 +7,10 @@ import sys
 os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ["TRITON_INTERPRET"] = "1"
-for name in ("support.interpreter_repairs", "trinorm.triangle.sharded.ops", "torch.distributed.fsdp", "pytest"):
+for name in (
+    "support.interpreter_repairs",
+    "trinorm.ops.triangle_multiply.sharded.ops",
+    "torch.distributed.fsdp",
+    "pytest",
+):
     importlib.import_module(name)

@@ -16,11 +16,11 @@ from support.accuracy import assert_as_accurate
 from support.sharding import Usage, placed, refused, replicated, whole
 from support.triangle_gradients import assert_same, draw, exact_gradients, gradients, stages_in, trainable
 from support.triangles import definition, exact
+from trinorm.ops.triangle_multiply.backward import launches as backward_launches
+from trinorm.ops.triangle_multiply.sharded import exchange
 from trinorm.runtime.backend import KernelUnavailable
 from trinorm.runtime.launch import Launch, recording
 from trinorm.runtime.plans import forget_plans
-from trinorm.triangle.backward import launches as backward_launches
-from trinorm.triangle.sharded import exchange
 
 FUSED = {"project", "finish", "finish_backward", "project_backward"}
 

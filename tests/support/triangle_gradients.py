@@ -6,8 +6,8 @@ from torch.utils._pytree import tree_map
 import trinorm
 from support.accuracy import assert_as_accurate, relative_error
 from support.triangles import cast, definition, random_weights
+from trinorm.ops.triangle_multiply.weights import NAMES
 from trinorm.runtime.launch import recording
-from trinorm.triangle.weights import NAMES
 
 STAGES = {"finish_backward", "project_backward"}
 

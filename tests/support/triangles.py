@@ -6,8 +6,8 @@ from torch.utils._pytree import tree_map
 
 import trinorm
 from support.accuracy import assert_as_accurate
+from trinorm.ops.triangle_multiply.weights import NAMES, expected_shapes
 from trinorm.runtime.launch import recording
-from trinorm.triangle.weights import NAMES, expected_shapes
 
 
 def random_weights(width, hidden, *, gate="after", bias=True, dtype=torch.float32, device="cpu"):

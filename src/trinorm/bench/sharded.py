@@ -15,10 +15,10 @@ from trinorm.bench.case import Call, Case, Contest, Draw, Scale, Suite, relative
 from trinorm.bench.definition import exact_entries, sampled_lines
 from trinorm.bench.report import Row
 from trinorm.bench.update import Update
-from trinorm.triangle.sharded.exchange import Exchange, Ranks
-from trinorm.triangle.sharded.plan import Share
-from trinorm.triangle.spec import Options
-from trinorm.triangle.weights import TriangleWeights, flatten
+from trinorm.ops.triangle_multiply.sharded.exchange import Exchange, Ranks
+from trinorm.ops.triangle_multiply.sharded.plan import Share
+from trinorm.ops.triangle_multiply.spec import Options
+from trinorm.ops.triangle_multiply.weights import TriangleWeights, flatten
 
 _RANKS = (2, 4, 8)
 

@@ -25,7 +25,7 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON."
 
 
 def all_tunables() -> list[Tunable[Any, Any]]:
-    modules = (importlib.import_module(f"trinorm.{operation}.tunables") for operation in OPERATIONS)
+    modules = (importlib.import_module(f"trinorm.ops.{name}.tunables") for name in ("norm", "triangle_multiply"))
     return [tunable for module in modules for tunable in module.TUNABLES]
 
 

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 import trinorm
 from trinorm.bench.definition import plain_update
-from trinorm.triangle.weights import NAMES, expected_shapes
+from trinorm.ops.triangle_multiply.weights import NAMES, expected_shapes
 from trinorm.tuning.tunable import scratch
 
 Function = Callable[..., Tensor | Sequence[Tensor]]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from trinorm.norm import api
+from trinorm.ops.norm import api
 
 
 def layer_norm_transpose(

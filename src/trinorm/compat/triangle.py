@@ -5,9 +5,9 @@ from enum import Enum
 
 from torch import Tensor
 
-from trinorm.triangle.api import triangle_multiply
-from trinorm.triangle.checks import check_input
-from trinorm.triangle.weights import TriangleWeights
+from trinorm.ops.triangle_multiply.api import triangle_multiply
+from trinorm.ops.triangle_multiply.checks import check_input
+from trinorm.ops.triangle_multiply.weights import TriangleWeights
 
 # By the names of cuEquivariance's enum. Our "ieee" is three TF32 products wherever the card has them.
 _PRECISIONS = {"NONE": None, "DEFAULT": None, "TF32": "tf32", "TF32X3": "ieee", "IEEE": "ieee"}

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from trinorm.norm.api import layer_norm, rms_norm
+from trinorm.ops.norm.api import layer_norm, rms_norm
 
 # `torch.fx.symbolic_trace` records torch's own norms as one call each, and so it does these.
 torch.fx.wrap("layer_norm")

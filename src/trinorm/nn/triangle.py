@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from trinorm.triangle.api import triangle_multiply
-from trinorm.triangle.checks import check_options
-from trinorm.triangle.weights import NAMES, TriangleWeights
+from trinorm.ops.triangle_multiply.api import triangle_multiply
+from trinorm.ops.triangle_multiply.checks import check_options
+from trinorm.ops.triangle_multiply.weights import NAMES, TriangleWeights
 
 _LAYERS = [name.removesuffix("_weight") for name in NAMES if name.endswith("_weight")]
 # The standard deviation of a unit normal distribution that is cut off at ±2.

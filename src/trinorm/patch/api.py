@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from trinorm.nn.triangle import TriangleMultiplication
+from trinorm.ops.triangle_multiply.checks import check_options
 from trinorm.patch import state
 from trinorm.patch.norm import claims_to_be_norm, is_shaped_like_norm, recognise_norm
 from trinorm.patch.probe import Probe, Unfit, examine
@@ -16,7 +17,6 @@ from trinorm.patch.report import Report
 from trinorm.patch.switch import override, recipe_of, restore, switch
 from trinorm.patch.triangle import TriangleRecipe
 from trinorm.patch.triangle_search import claims_to_be_triangle, is_shaped_like_triangle, recognise_triangle
-from trinorm.triangle.checks import check_options
 
 Exclusion = str | type[nn.Module] | nn.Module
 

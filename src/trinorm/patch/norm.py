@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from trinorm.norm import reference
-from trinorm.norm.api import layer_norm, rms_norm
-from trinorm.norm.formula import Formula
+from trinorm.ops.norm import reference
+from trinorm.ops.norm.api import layer_norm, rms_norm
+from trinorm.ops.norm.formula import Formula
 from trinorm.patch import state
 from trinorm.patch.probe import Probe, Unfit, call, error, require_dense_tensors
 from trinorm.patch.recipe import Kind, Recipe, autocast_dtype

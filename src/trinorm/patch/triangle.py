@@ -7,15 +7,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as every_module
 
+from trinorm.ops.triangle_multiply import reference
+from trinorm.ops.triangle_multiply.api import triangle_multiply
+from trinorm.ops.triangle_multiply.checks import FLOAT_DTYPES
+from trinorm.ops.triangle_multiply.spec import Options
+from trinorm.ops.triangle_multiply.weights import TriangleWeights, flatten
 from trinorm.patch import state
 from trinorm.patch.probe import Probe, Unfit, call
 from trinorm.patch.recipe import Kind, Recipe, autocast_dtype
 from trinorm.runtime.tracing import PLAIN_TYPES
-from trinorm.triangle import reference
-from trinorm.triangle.api import triangle_multiply
-from trinorm.triangle.checks import FLOAT_DTYPES
-from trinorm.triangle.spec import Options
-from trinorm.triangle.weights import TriangleWeights, flatten
 
 # The arguments that choose among a model's own implementations, or ask for the result in place.
 FLAGS = frozenset(

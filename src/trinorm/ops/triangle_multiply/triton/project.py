@@ -1,0 +1,87 @@
+"""The first stage, portable: norm, projections, gates and mask, written channel-first."""
+
+import triton
+import triton.language as tl
+
+from trinorm.ops.triangle_multiply.triton.tiles import (
+    CHUNK,
+    WHOLE,
+    add_linear,
+    find_vectors,
+    locate,
+    normalize_chunk,
+    normalize_whole,
+    sigmoid,
+    start_sum,
+    statistics,
+    store_channels,
+    to_operand,
+    value_row,
+)
+
+
+@triton.jit(do_not_specialize=["rows", "columns", "mask_batch", "mask_row", "mask_column"])
+def project_kernel(
+    X, Mask, Inputs, Vectors, Planes, Gates,
+    rows, columns, padded_rows, padded_columns, plane_size,
+    x_batch, x_row, x_column, mask_batch, mask_row, mask_column, eps,
+    C: tl.constexpr, H: tl.constexpr, G: tl.constexpr, PADDED_C: tl.constexpr, PADDED_H: tl.constexpr,
+    FIRST_SIDE: tl.constexpr, SIDES: tl.constexpr, HAS_BIAS: tl.constexpr, PRECISION: tl.constexpr,
+    FAST_SIGMOID: tl.constexpr, BLOCK_PAIRS: tl.constexpr, BLOCK_OUT: tl.constexpr,
+):  # fmt: skip
+    dtype: tl.constexpr = Planes.dtype.element_ty
+    NormIn, _, _, Biases = find_vectors(Vectors, PADDED_C, PADDED_H)
+    batch, row, column = locate(padded_rows, padded_columns, BLOCK_PAIRS)
+    inside, stored = column < columns, column < padded_columns
+    position = ((batch * padded_rows + row) * padded_columns + column)[:, None]
+    if row >= rows:
+        zeros = tl.zeros([BLOCK_PAIRS, BLOCK_OUT], dtype)
+        for plane in range(0, SIDES * H, BLOCK_OUT):
+            store_channels(Planes + position, plane_size, stored, plane + tl.arange(0, BLOCK_OUT), zeros, SIDES * H)
+        return
+    X += (batch * x_batch + row * x_row + column * x_column)[:, None]
+    mask = inside.to(tl.float32)
+    if Mask is not None:
+        mask = tl.load(Mask + batch * mask_batch + row * mask_row + column * mask_column, inside, 0).to(tl.float32)
+    # Padding must become zero, and with eps = 0 its empty rows would become NaN.
+    row_eps = tl.where(inside, eps, 1.0)
+
+    if PADDED_C <= WHOLE:
+        z = to_operand(normalize_whole(X, 1, inside, NormIn, row_eps, C, PADDED_C), dtype, PRECISION)
+    else:
+        mean, rstd = statistics(X, 1, inside, row_eps, C)
+
+    BLOCKS: tl.constexpr = (H + BLOCK_OUT - 1) // BLOCK_OUT
+    for block in range(SIDES * BLOCKS):
+        side, start = block // BLOCKS, block % BLOCKS * BLOCK_OUT
+        channel = start + tl.arange(0, BLOCK_OUT)
+        weight_row = value_row(FIRST_SIDE + side, start, PADDED_H) + tl.arange(0, BLOCK_OUT)
+        value = start_sum(Biases, weight_row, BLOCK_PAIRS, HAS_BIAS)
+        gate = start_sum(Biases, weight_row + 64, BLOCK_PAIRS, HAS_BIAS)
+        if PADDED_C <= WHOLE:
+            value = add_linear(value, z, Inputs, weight_row, tl.arange(0, PADDED_C), PADDED_C, PRECISION)
+            gate = add_linear(gate, z, Inputs, weight_row + 64, tl.arange(0, PADDED_C), PADDED_C, PRECISION)
+        else:
+            for first in range(0, C, CHUNK):
+                chunk = first + tl.arange(0, CHUNK)
+                part = to_operand(
+                    normalize_chunk(X, 1, inside, NormIn, mean, rstd, chunk, C, PADDED_C), dtype, PRECISION
+                )
+                value = add_linear(value, part, Inputs, weight_row, chunk, PADDED_C, PRECISION)
+                gate = add_linear(gate, part, Inputs, weight_row + 64, chunk, PADDED_C, PRECISION)
+        gated = to_operand(value * sigmoid(gate, FAST_SIGMOID) * mask[:, None], dtype, PRECISION)
+        store_channels(
+            Planes + tl.cast(side * H, tl.int64) * plane_size + position, plane_size, stored, channel, gated, H
+        )
+
+    if Gates is not None:
+        for start in range(0, G, BLOCK_OUT):
+            channel = start + tl.arange(0, BLOCK_OUT)
+            gate = start_sum(Biases, 4 * PADDED_H + channel, BLOCK_PAIRS, HAS_BIAS)
+            for first in range(0, C, CHUNK):
+                chunk = first + tl.arange(0, CHUNK)
+                part = to_operand(
+                    normalize_chunk(X, 1, inside, NormIn, mean, rstd, chunk, C, PADDED_C), dtype, PRECISION
+                )
+                gate = add_linear(gate, part, Inputs, 4 * PADDED_H + channel, chunk, PADDED_C, PRECISION)
+            store_channels(Gates + position, plane_size, stored, channel, sigmoid(gate, FAST_SIGMOID), G)
