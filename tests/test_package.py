@@ -91,6 +91,8 @@ def test_an_installed_copy_runs_the_benchmark(source, tmp_path):
     outside = {"cwd": tmp_path, "PYTHONPATH": str(site), "CUDA_VISIBLE_DEVICES": ""}
     found = run(sys.executable, "-c", "import importlib.util as u; print(u.find_spec('trinorm').origin)", **outside)
     assert Path(found.stdout.strip()).is_relative_to(site)
+    name, version = run(site / "bin" / "trinorm", "--version", **outside).stdout.split()
+    assert (site / f"{name}-{version}.dist-info").is_dir()
     done = run(site / "bin" / "trinorm", "bench", "--quick", "--json", "figures.json", **outside)
     assert "not a kernel speed" in done.stdout
     [row] = json.loads((tmp_path / "figures.json").read_text())["rows"]

@@ -6,6 +6,8 @@ from trinorm.ops.triangle_multiply.api import triangle_multiply
 from trinorm.ops.triangle_multiply.weights import TriangleWeights
 from trinorm.patch import patch, unpatch
 
+__version__ = "0.1.0"
+
 __all__ = [
     "TriangleWeights",
     "add_layer_norm",

@@ -30,9 +30,10 @@ def test_show_says_where_each_entry_comes_from(trinorm, toy):
         (64, 128, "heuristic", False),
     ]
     assert len(report["tables"]) == 4
-    output = trinorm("cache", "show")
-    assert "nearest: Sibling" in output
-    assert "skipped: the config does not fit" in output
+    summary, everything = trinorm("cache", "show"), trinorm("cache", "show", "--all")
+    assert "toy.double: 1 entry (nearest: Sibling)" in summary
+    assert (summary.count(" -> "), everything.count(" -> ")) == (0, 5)
+    assert all("skipped: the config does not fit" in output for output in (summary, everything))
 
 
 def test_show_explains_entries_of_other_releases(trinorm, toy):
@@ -111,3 +112,12 @@ def test_a_bad_import_changes_nothing(trinorm, toy, tmp_path, content, cause):
         file.write_text(content)
     assert cause in trinorm("cache", "import", file, status=1)
     assert not (toy.user / Gpu.of(card()).file_name).exists()
+
+
+def test_import_writes_through_a_link(trinorm, toy, tmp_path):
+    shared = write_table(tmp_path / "shared", card(), {4: 64})
+    toy.user.mkdir()
+    (toy.user / shared.name).symlink_to(shared)
+    trinorm("cache", "import", write_table(tmp_path / "new", card(), {16: 256}))
+    assert (toy.user / shared.name).is_symlink()
+    assert stored_blocks(shared.parent, card()) == {4: 64, 16: 256}

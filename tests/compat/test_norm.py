@@ -42,12 +42,19 @@ def test_fused_add_rms_norm_works_in_place(weighted, tensors):
     assert_close((x, residual), expected)
 
 
-@pytest.mark.parametrize(("dtype", "eps"), [(torch.float32, 1e-6), (torch.float16, 1.6e-5)])
-def test_fused_layer_norm_raises_eps_for_fp16(dtype, eps, tensors, device):
-    x, module = (tensors[0] * 1e-3).to(dtype), compat.FusedLayerNorm(8).to(device)
-    assert (module.epsilon, list(module.state_dict())) == (1e-6, ["weight", "bias"])
+@pytest.mark.parametrize("affine", [True, False])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_fused_layer_norm_raises_eps_for_fp16_only_on_cuda_with_parameters(dtype, affine, tensors, device):
+    x, module = (tensors[0] * 1e-3).to(dtype), compat.FusedLayerNorm(8, affine).to(device)
+    assert (module.epsilon, list(module.state_dict())) == (1e-6, ["weight", "bias"] * affine)
+    eps = 1.6e-5 if dtype == torch.float16 and affine and x.is_cuda else 1e-6
     assert_close(module(x), F.layer_norm(x.float(), (8,), eps=eps).to(dtype))
-    assert_close(compat.FusedLayerNorm(8, affine=False)(x), module(x))
+
+
+def test_xformers_layer_norm_without_a_bias_follows_autocast(tensors, device):
+    x, _, weight, _ = (tensor.bfloat16() for tensor in tensors)
+    with torch.autocast(device.type, torch.bfloat16):
+        assert_close(compat.layer_norm(x, weight), F.layer_norm(x, (8,), weight, eps=1e-6))
 
 
 def test_autocast_leaves_the_dtype_alone(tensors, device):

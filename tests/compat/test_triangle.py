@@ -52,3 +52,29 @@ def test_gpu_mode_signature_on_cauchy_input(device):
     assert records
     assert y.dtype == torch.float32
     assert relative_error(y, exact(x, weights, mask, gate="before")) < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("theirs", "dtype", "autocast", "ours"),
+    [
+        ("IEEE", torch.float32, False, "ieee"),
+        ("TF32x3", torch.float32, False, "ieee"),
+        ("tf32", torch.float32, False, "tf32"),
+        ("DEFAULT", torch.float32, False, None),
+        ("float16", torch.float32, False, "float16"),
+        ("IEEE", torch.bfloat16, False, None),
+        ("TF32", torch.float32, True, None),
+    ],
+)
+def test_precision_applies_to_fp32_products_only(theirs, dtype, autocast, ours, monkeypatch):
+    x, weights, _ = make_case("cpu", 2, 8, 4)
+    monkeypatch.setattr(compat.triangle, "triangle_multiply", lambda *_, precision, **__: precision)
+    with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+        assert compat.triangle_multiplicative_update(x.to(dtype), **packed_arguments(weights), precision=theirs) == ours
+
+
+@pytest.mark.parametrize("precision", ["exact", 3])
+def test_an_unknown_precision_is_named_whatever_the_dtype(precision):
+    x, weights, _ = make_case("cpu", 2, 8, 4)
+    with pytest.raises(ValueError, match=r"^precision is .* IEEE"):
+        compat.triangle_multiplicative_update(x.bfloat16(), **packed_arguments(weights), precision=precision)

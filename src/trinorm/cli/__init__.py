@@ -1,7 +1,10 @@
 """The `trinorm` command line."""
 
+from typing import Annotated
+
 import typer
 
+from trinorm import __version__
 from trinorm.cli import cache, check, tune
 from trinorm.cli.bench import bench
 
@@ -12,8 +15,16 @@ app.command()(tune.tune)
 app.add_typer(cache.app, name="cache")
 
 
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"trinorm {__version__}")
+        raise typer.Exit
+
+
 @app.callback()
-def trinorm() -> None:
+def trinorm(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
     """Fused normalization and triangle-multiplication kernels for PyTorch."""
 
 

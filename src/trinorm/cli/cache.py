@@ -1,5 +1,6 @@
 """`trinorm cache`: look at the stored tables, remove them, and carry them between machines."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,7 +12,7 @@ from trinorm.cli.common import AsJson, CommandError, counted, plain_messages, pr
 from trinorm.runtime.device import DeviceFacts
 from trinorm.tuning import storage
 from trinorm.tuning.lookup import Source, fitting_config, read_sources
-from trinorm.tuning.settings import read_settings
+from trinorm.tuning.settings import NO_FOLDER, read_settings
 from trinorm.tuning.table import Entry, Table, entry_id, fields_of, format_export, read_export
 from trinorm.tuning.tunable import Tunable
 
@@ -19,28 +20,31 @@ app = typer.Typer(no_args_is_help=True, help="Show, remove, export and import tu
 
 
 @app.command()
-def show(as_json: AsJson = False) -> None:
-    """List the entries that serve this GPU, and where each comes from. Without a GPU, list every table."""
+def show(
+    every_entry: Annotated[bool, typer.Option("--all", help="List every entry.")] = False, as_json: AsJson = False
+) -> None:
+    """Count the entries that serve this GPU, by kernel and source. Without a GPU, count those of every table."""
     with plain_messages():
         settings, facts = read_settings(), common.current_gpu()
         everything = read_sources(settings, None)
         rows = list(_rows_for_gpu(read_sources(settings, facts), facts) if facts else _all_rows(everything))
     tables = [{"source": source.origin, "path": str(source.path), **_describe(source.table)} for source in everything]
+    folder = settings.folder_if_any
     if as_json:
         gpu = facts.name if facts else None
-        print_json({"folder": str(settings.folder), "gpu": gpu, "tables": tables, "entries": rows})
+        print_json({"folder": folder and str(folder), "gpu": gpu, "tables": tables, "entries": rows})
         return
-    for row in rows:
-        source = row["source"] + (f": {row['gpu']}" if row["gpu"] else "")
-        note = f", skipped: {row['skipped']}" if row["skipped"] else ""
-        typer.echo(f"{row['kernel']} {spelled(row['key'])} -> {spelled(row['config'])} ({source}{note})")
+    for line in map(_entry_line, rows) if every_entry else _summary(rows):
+        typer.echo(line)
     for table in tables:
         size = counted(table["entries"], "entry", "entries")
         typer.echo(f"{table['source']}: {table['gpu']['name']}, {size}, Triton {table['triton']}, {table['path']}")
     if settings.ignore_tables:
         typer.echo("TRINORM_IGNORE_CACHE=1, so no table is read.")
+    elif folder is None:
+        typer.echo(f"You have no tables, because {NO_FOLDER}")
     elif not any(source.origin == "user" for source in everything):
-        typer.echo(f"You have no tables in {settings.folder}. `trinorm tune` makes one.")
+        typer.echo(f"You have no tables in {folder}. `trinorm tune` makes one.")
 
 
 @app.command()
@@ -91,6 +95,23 @@ def import_(file: Annotated[Path, typer.Argument(help="An export, or one table."
         tables = read_export(file)
         storage.merge(read_settings().folder, tables)
     _report("Imported", tables, "from", file, as_json)
+
+
+def _entry_line(row: dict[str, Any]) -> str:
+    return f"{row['kernel']} {spelled(row['key'])} -> {spelled(row['config'])} ({_provenance(row)})"
+
+
+def _summary(rows: Sequence[dict[str, Any]]) -> Iterator[str]:
+    counts = Counter((row["kernel"], _provenance(row)) for row in sorted(rows, key=lambda row: row["kernel"]))
+    for (kernel, provenance), count in counts.items():
+        yield f"{kernel}: {counted(count, 'entry', 'entries')} ({provenance})"
+    if rows:
+        yield "`trinorm cache show --all` lists every entry.\n"
+
+
+def _provenance(row: dict[str, Any]) -> str:
+    gpu = f": {row['gpu']}" if row["gpu"] else ""
+    return row["source"] + gpu + (f", skipped: {row['skipped']}" if row["skipped"] else "")
 
 
 def _report(verb: str, tables: Sequence[Table], preposition: str, file: Path, as_json: bool) -> None:

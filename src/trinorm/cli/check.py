@@ -1,6 +1,5 @@
 """`trinorm check`: what is installed, which back end serves each operation and why, and whether it is right."""
 
-import importlib.metadata
 import math
 import platform
 import textwrap
@@ -11,6 +10,7 @@ import torch
 import typer
 from torch import Tensor
 
+from trinorm import __version__
 from trinorm.bench.case import relative_error
 from trinorm.cli import common
 from trinorm.cli.common import AsJson, CommandError, console, plain_messages, plain_table, print_json
@@ -57,7 +57,7 @@ def _versions() -> dict[str, str | None]:
     except Exception as error:
         triton = f"broken ({type(error).__name__}: {error})"
     return {
-        "trinorm": next((found.version for found in importlib.metadata.distributions(name="trinorm")), None),
+        "trinorm": __version__,
         "python": platform.python_version(),
         "torch": str(torch.__version__),
         "triton": triton,

@@ -39,14 +39,20 @@ def rmsnorm(input_tensor: Tensor, weight: Tensor | None, eps: float = 1e-6) -> T
 
 
 def fused_add_rms_norm(input: Tensor, residual: Tensor, weight: Tensor | None, epsilon: float) -> None:
-    """vLLM's: `residual` becomes the sum, and `input` the normalized sum."""
+    """The one in `vllm._custom_ops`: `residual` becomes the sum, and `input` the normalized sum."""
     # vLLM's operator has no derivative, so its callers pass parameters without turning gradients off.
     weight = weight.detach() if weight is not None and weight.requires_grad and torch.is_grad_enabled() else weight
     api.add_rms_norm(input, residual, input.shape[-1:], weight, epsilon, inplace=True)
 
 
 def layer_norm(x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-6) -> Tensor:
-    """xformers': LayerNorm over the last dimension. As there, eps is at least 1.6e-5 for float16 input."""
+    """xformers': LayerNorm over the last dimension.
+
+    Their kernel serves CUDA input with both weight and bias. It keeps the dtype under autocast, and raises eps to
+    1.6e-5 for float16. Every other call is `torch.nn.functional`'s.
+    """
+    if not x.is_cuda or weight is None or bias is None:
+        return api.layer_norm(x, x.shape[-1:], weight, bias, eps)
     if x.dtype == torch.float16:
         eps = max(eps, 1.6e-5)
     return api.layer_norm(x, x.shape[-1:], weight, bias, eps, out_dtype=x.dtype)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from enum import Enum
 
+import torch
 from torch import Tensor
 
 from trinorm.ops.triangle_multiply.api import triangle_multiply
@@ -61,9 +62,7 @@ def triangle_multiplicative_update(
         out_gate_weight=_required("g_out_weight", g_out_weight, width, width),
         out_gate_bias=None if g_out_bias is None else _required("g_out_bias", g_out_bias, width),
     )
-    if isinstance(precision, Enum):
-        precision = _PRECISIONS.get(precision.name.upper(), precision.name)
-    return triangle_multiply(x, weights, mask, direction=direction, eps=eps, precision=precision)
+    return triangle_multiply(x, weights, mask, direction=direction, eps=eps, precision=_our_precision(precision, x))
 
 
 def custom_kernel(data: tuple[Tensor, Tensor, Mapping[str, Tensor], Mapping[str, int]]) -> Tensor:
@@ -82,6 +81,17 @@ def custom_kernel(data: tuple[Tensor, Tensor, Mapping[str, Tensor], Mapping[str,
         out_gate_weight=named["out_gate.weight"],
     )
     return triangle_multiply(x, weights, mask, gate="before", precision="float16")
+
+
+def _our_precision(precision: Enum | str | None, x: Tensor) -> str | None:
+    """Theirs chooses among ways to multiply fp32, so it leaves 16-bit input and autocast alone."""
+    name = precision.name if isinstance(precision, Enum) else precision
+    if name is None or name in ("bfloat16", "float16"):
+        return name
+    if not isinstance(name, str) or name.upper() not in _PRECISIONS:
+        raise ValueError(f"precision is {precision!r}, expected None or one of {', '.join(_PRECISIONS)}")
+    is_autocast = not x.is_meta and torch.is_autocast_enabled(x.device.type)
+    return _PRECISIONS[name.upper()] if x.dtype == torch.float32 and not is_autocast else None
 
 
 def _required(name: str, tensor: Tensor | None, *shape: int) -> Tensor:

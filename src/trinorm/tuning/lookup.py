@@ -36,7 +36,7 @@ def read_sources(settings: Settings, facts: DeviceFacts | None) -> list[Source]:
         return []
     sources = [
         Source(origin, path, table)
-        for origin, folder in (("user", settings.folder), ("shipped", storage.SHIPPED_FOLDER))
+        for origin, folder in (("user", settings.folder_if_any), ("shipped", storage.SHIPPED_FOLDER))
         for path, table in storage.read_folder(folder, facts.arch if facts else None).items()
     ]
     if facts is None:

@@ -7,11 +7,13 @@ from typing import NamedTuple
 
 import platformdirs
 
+NO_FOLDER = "there is no home folder for your tuning tables. Set TRINORM_CACHE_DIR to an absolute path."
+
 _warned: set[str] = set()
 
 
 class SettingError(ValueError):
-    """An environment variable has a value that is none of its choices."""
+    """An environment variable has a value that is none of its choices, or is needed and not set."""
 
 
 class Settings(NamedTuple):
@@ -20,8 +22,19 @@ class Settings(NamedTuple):
     ignore_tables: bool
 
     @property
+    def folder_if_any(self) -> Path | None:
+        """None where it lies in a home that the user lacks, as in a container run under a bare user id."""
+        try:
+            return Path(self.cache_dir or platformdirs.user_cache_dir("trinorm")).expanduser()
+        except RuntimeError:
+            return None
+
+    @property
     def folder(self) -> Path:
-        return Path(os.path.expanduser(self.cache_dir or platformdirs.user_cache_dir("trinorm")))
+        folder = self.folder_if_any
+        if folder is None:
+            raise SettingError(NO_FOLDER)
+        return folder
 
 
 def read_settings() -> Settings:
@@ -40,7 +53,9 @@ def warn_once(message: str) -> None:
 
 
 def warn_if_results_are_ephemeral(settings: Settings) -> None:
-    if settings.cache_dir is None and _is_in_container():
+    if settings.folder_if_any is None:
+        warn_once(f"trinorm's tuning results serve this process alone, because {NO_FOLDER}")
+    elif settings.cache_dir is None and _is_in_container():
         warn_once(
             f"trinorm saves its tuning results in {settings.folder}, inside this container, so they will go with it. "
             "Set TRINORM_CACHE_DIR to a mounted folder to keep them."

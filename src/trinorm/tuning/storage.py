@@ -1,6 +1,7 @@
 """A folder of tables that many processes share. Writers take turns; readers need no lock."""
 
 import contextlib
+import errno
 import os
 import re
 import uuid
@@ -18,11 +19,11 @@ _LOCK_SECONDS = 30
 _UNFINISHED_NAME = re.compile(rf"{FILE_NAME.pattern}\.[0-9a-f]{{32}}\.tmp")
 
 
-def read_folder(folder: Path, arch: str | None = None) -> dict[Path, Table]:
+def read_folder(folder: Path | None, arch: str | None = None) -> dict[Path, Table]:
     """The folder's tables, or those of one architecture. A file that cannot be used is named in a warning."""
     tables = {}
     try:
-        paths = _files(folder, FILE_NAME)
+        paths = _files(folder, FILE_NAME) if folder else []
     except PermissionError as error:
         warn_once(f"trinorm cannot read the tuning tables in {folder}: {error.strerror}")
         return {}
@@ -43,7 +44,7 @@ def check_writable(folder: Path, gpu: Gpu) -> None:
     """Raise now what `merge` would raise after minutes of tuning."""
     with _locked(folder):
         _existing_table(folder / gpu.file_name)
-        probe = _unfinished(folder / gpu.file_name)
+        probe = _unfinished((folder / gpu.file_name).resolve())
         probe.touch()
         probe.unlink()
 
@@ -61,7 +62,8 @@ def merge(folder: Path, tables: Sequence[Table]) -> None:
             if len(text) > LARGEST_FILE:
                 raise TableError(f"{path} would grow beyond {LARGEST_FILE // 1_000_000} MB")
         for path, text in texts.items():
-            _replace(path, text)
+            # A table may be a link to a shared one, which a rename over the link would cut off.
+            _replace(path.resolve(), text)
 
 
 def clear(folder: Path) -> list[Path]:
@@ -84,7 +86,12 @@ def _files(folder: Path, name: re.Pattern[str]) -> list[Path]:
 @contextlib.contextmanager
 def _locked(folder: Path) -> Iterator[None]:
     folder.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder / _LOCK_NAME, timeout=_LOCK_SECONDS):
+    try:
+        held = FileLock(folder / _LOCK_NAME, timeout=_LOCK_SECONDS).acquire()
+    except NotImplementedError as error:
+        advice = "Set TRINORM_CACHE_DIR to a folder on another"
+        raise OSError(errno.ENOSYS, f"this file system has no flock. {advice}", str(folder)) from error
+    with held:
         yield
 
 

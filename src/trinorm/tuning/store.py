@@ -95,7 +95,9 @@ class _Store:
             self._save(outcome)
 
     def _save(self, outcome: Outcome) -> None:
-        folder = self._settings.folder
+        folder = self._settings.folder_if_any
+        if folder is None:
+            return
         try:
             storage.merge(folder, [outcome.as_table(self._facts)])
         except TableError as error:
