@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import triton
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -27,12 +28,14 @@ __all__ = [
     "Blocks",
     "Constants",
     "DescriptorLaunch",
+    "aggregate",
     "barrier",
     "fence_async_shared",
     "gl",
     "gluon",
     "mbarrier",
     "reinterpret",
+    "tma",
     "tma_load",
     "tma_store",
     "tma_store_wait",
@@ -48,6 +51,21 @@ reinterpret = getattr(gl.shared_memory_descriptor, "reinterpret", None) or gl.sh
 
 _MOST_ENCODED = 256
 _DTYPES = {torch.bfloat16: gl.bfloat16, torch.float16: gl.float16, torch.float32: gl.float32}
+
+
+def aggregate(cls: Any) -> Any:
+    """Makes a class of annotated fields and jit methods usable inside kernels. Its instances never change."""
+    if hasattr(gluon, "aggregate"):
+        return gluon.aggregate(cls)
+
+    def initialize(self: Any, *values: Any) -> None:
+        for name, value in zip(cls.__annotations__, values, strict=True):
+            setattr(self, name, value)
+
+    # Triton 3.6 has no public name for this, and writes no constructor.
+    initialize.__triton_builtin__ = True  # type: ignore[attr-defined]
+    cls.__init__ = initialize
+    return triton.language.core._aggregate(cls)
 
 
 class Constants:

@@ -5,37 +5,17 @@ The gate is computed from x, and its product runs while the worker normalizes t.
 
 from dataclasses import dataclass
 
-from trinorm.ops.triangle_multiply.hopper.blocks import (
-    THREADS,
-    as_matrix,
-    center,
-    load_residual,
-    locate,
-    new_barriers,
-    new_boards,
-    new_buffers,
-    normalize,
-    normalized_block,
-    pairs_inside,
-    prefetch,
-    product_layout,
-    publish_staging,
-    read_pairs,
-    read_planes,
-    redeem_ticket,
-    request_matrix,
-    request_pairs,
-    request_planes,
-    split_blocks,
-    start_linear,
-    take_ticket,
-    tanh,
-    to_operand,
-    wait_for_earlier_kernels,
-    wait_for_staging,
-    with_bias,
-)
-from trinorm.runtime.gluon import Constants, gl, gluon, mbarrier, tma_store, tma_store_wait, warpgroup_mma_wait
+from trinorm.blocks.hopper.activations import tanh
+from trinorm.blocks.hopper.inbox import load_matrix, open_inbox
+from trinorm.blocks.hopper.layouts import THREADS, new_buffers, product_layout, split_blocks
+from trinorm.blocks.hopper.linear import start_linear, to_operand, with_bias
+from trinorm.blocks.hopper.norm import center, normalize, normalized_block
+from trinorm.blocks.hopper.ring import new_barriers
+from trinorm.blocks.hopper.scheduler import Tickets, locate, new_boards, run_workers, wait_for_earlier_kernels
+from trinorm.blocks.hopper.staging import open_staging, publish, wait_for_staging
+from trinorm.blocks.hopper.tiles import load_block, prefetch_vector, rows_inside
+from trinorm.ops.triangle_multiply.hopper.planes import PLANES
+from trinorm.runtime.gluon import Constants, gl, gluon, mbarrier, tma_store_wait, warpgroup_mma_wait
 
 
 @dataclass(frozen=True)
@@ -56,13 +36,6 @@ class FinishShape(Constants):
 
 
 @gluon.jit
-def request_tile(X, T, place, xs, ts, ready, wanted, WORKER: gl.constexpr, S: gl.constexpr):
-    mbarrier.expect(ready, S.x_blocks * X.block_type.nbytes + S.t_blocks * T.block_type.nbytes, pred=wanted)
-    request_pairs(X, place, 0, xs, WORKER * S.x_blocks, ready, wanted, S.x_blocks)
-    request_planes(T, place, 0, ts, WORKER * S.t_blocks, ready, wanted, S.t_blocks)
-
-
-@gluon.jit
 def discard(Spent, T, place, S: gl.constexpr):
     """Drop a tile of t from L2, one 128-byte line for each channel, so that it is never written to DRAM."""
     channel = gl.arange(0, 128, layout=THREADS) % (64 * S.t_blocks)
@@ -74,51 +47,55 @@ def discard(Spent, T, place, S: gl.constexpr):
 
 @gluon.jit
 def gate_factors(total, Biases, HAS_BIAS: gl.constexpr):
-    halves, factors = split_blocks(total), ()
-    for index in gl.static_range(len(halves)):
-        factors = factors + (tanh(with_bias(halves[index], Biases + index * 64, HAS_BIAS)),)
+    blocks, factors = split_blocks(total), ()
+    for index in gl.static_range(len(blocks)):
+        factors = factors + (tanh(with_bias(blocks[index], Biases + index * 64, HAS_BIAS)),)
     return factors
 
 
 @gluon.jit
-def finish_worker(tensors, sizes, x_strides, epsilons, memory, WORKER: gl.constexpr, S: gl.constexpr):
+def finish_worker(arguments, WORKER: gl.constexpr, S: gl.constexpr):
+    tensors, sizes, x_strides, epsilons, memory = arguments
     X, Residual, T, Spent, Inputs, Output, Vectors, Y = tensors
     tiles, tiles_per_row = sizes
-    gate_weights, out_weights, xs, ts, staging, barriers, boards = memory
+    gate_weights, out_weights, x_buffers, t_buffers, y_buffers, barriers, boards = memory
     ready, weights_ready = barriers.index(WORKER), barriers.index(S.workers)
+    xs = open_inbox(X, x_buffers, ready, WORKER, S.x_blocks)
+    ts = open_inbox(T, t_buffers, ready, WORKER, S.t_blocks, PLANES)
+    ys = open_staging(Y, y_buffers, WORKER, S.x_blocks)
+    tickets = Tickets(Vectors + S.counter_offset, tiles, boards, WORKER)
     GATES: gl.constexpr = Inputs.block_type.shape[0]
 
-    tile = gl.program_id(0) * S.workers + WORKER
-    place = locate(tile, Y.shape[1], tiles_per_row)
+    tile = tickets.first_tile()
+    following = locate(tile, Y.shape[1], tiles_per_row)
     if not S.follows_product:
         wait_for_earlier_kernels()
-    mbarrier.expect(ready, S.x_blocks * X.block_type.nbytes + S.t_blocks * T.block_type.nbytes, pred=tile < tiles)
-    request_pairs(X, place, 0, xs, WORKER * S.x_blocks, ready, tile < tiles, S.x_blocks)
+    xs.expect_with(ts, tile < tiles)
+    xs.load(following, tile < tiles)
     if WORKER == 0:
         mbarrier.expect(weights_ready, S.x_blocks * Inputs.block_type.nbytes + S.t_blocks * Output.block_type.nbytes)
-        request_matrix(Inputs, 256 * S.t_blocks // GATES, gate_weights, 0, weights_ready, 1, S.x_blocks)
-        request_matrix(Output, 0, out_weights, 0, weights_ready, 1, S.t_blocks)
-    prefetch(Vectors + S.norm_in_offset, 128 * (S.x_blocks + S.t_blocks))
+        load_matrix(Inputs, 256 * S.t_blocks // GATES, gate_weights, weights_ready, 1, S.x_blocks)
+        load_matrix(Output, 0, out_weights, weights_ready, 1, S.t_blocks)
+    prefetch_vector(Vectors + S.norm_in_offset, 128 * (S.x_blocks + S.t_blocks))
     if S.follows_product:
         wait_for_earlier_kernels()
-    request_planes(T, place, 0, ts, WORKER * S.t_blocks, ready, tile < tiles, S.t_blocks)
-    phase = gl.to_tensor(0)
+    ts.load(following, tile < tiles)
     while tile < tiles:
-        batch, row, start = place
-        ticket = take_ticket(Vectors + S.counter_offset, tiles)
-        mbarrier.wait(ready, phase)
-        phase ^= 1
-        x = read_pairs(xs, WORKER * S.x_blocks, S.x_blocks)
-        z = normalize(x, Vectors + S.norm_in_offset, epsilons[0], T.dtype, product_layout(4, GATES))
+        place, ticket = following, tickets.take()
+        xs.wait()
+        xs = xs.next()
+        z = normalize(xs.read(), Vectors + S.norm_in_offset, epsilons[0], T.dtype, product_layout(64, GATES))
         mbarrier.wait(weights_ready, 0)
         gate = start_linear(z, gate_weights, 0)
-        t = read_planes(ts, WORKER * S.t_blocks, S.t_blocks)
-        tile = redeem_ticket(ticket, boards.index(WORKER), S.workers)
-        place = locate(tile, Y.shape[1], tiles_per_row)
-        request_tile(X, T, place, xs, ts, ready, tile < tiles, WORKER, S)
+        t = ts.read()
+        tile = tickets.redeem(ticket)
+        following = locate(tile, Y.shape[1], tiles_per_row)
+        xs.expect_with(ts, tile < tiles)
+        xs.load(following, tile < tiles)
+        ts.load(following, tile < tiles)
 
         if S.discards_t:
-            discard(Spent, T, (batch, row, start), S)
+            discard(Spent, T, place, S)
         centered, rstd = center(t, epsilons[1])
         gate = warpgroup_mma_wait(0, deps=[gate])
         if S.gate_before:
@@ -128,12 +105,12 @@ def finish_worker(tensors, sizes, x_strides, epsilons, memory, WORKER: gl.conste
             block = normalized_block(centered, rstd, Vectors + S.norm_out_offset, index)
             if S.gate_before:
                 block = block * factors[index] + block
-            u = u + (to_operand(block, T.dtype, product_layout(4, 64 * S.x_blocks)),)
+            u = u + (to_operand(block, T.dtype, product_layout(64, 64 * S.x_blocks)),)
         product = start_linear(u, out_weights, 0)
         if S.add_input:
-            residuals, inside = (), pairs_inside(Y, (batch, row, start))
+            residuals, inside = (), rows_inside(Y, place)
             for index in gl.static_range(S.x_blocks):
-                residuals = residuals + (load_residual(Residual, x_strides, (batch, row, start), inside, index),)
+                residuals = residuals + (load_block(Residual, x_strides, place, inside, index),)
         if not S.gate_before:
             factors = gate_factors(gate, Vectors + S.gate_bias_offset, S.has_bias)
 
@@ -145,10 +122,10 @@ def finish_worker(tensors, sizes, x_strides, epsilons, memory, WORKER: gl.conste
                 y = y * factors[index] + y
             if S.add_input:
                 y += residuals[index].to(gl.float32)
-            as_matrix(staging.index(WORKER * S.x_blocks + index)).store(y.to(Y.dtype))
-        publish_staging()
+            ys.put(index, y)
+        publish()
         for index in gl.static_range(S.x_blocks):
-            tma_store(Y, [batch, row, start, index * 64], staging.index(WORKER * S.x_blocks + index))
+            ys.store(index, place, index * 64)
     tma_store_wait(0)
 
 
@@ -163,19 +140,8 @@ def finish_hopper_kernel(
         new_buffers(X, S.workers * S.x_blocks),
         new_buffers(T, S.workers * S.t_blocks),
         new_buffers(Y, S.workers * S.x_blocks),
-        new_barriers(S.workers + 1, 1),
+        new_barriers(S.workers + 1),
         new_boards(S.workers),
     )
     tensors, sizes = (X, Residual, T, Spent, Inputs, Output, Vectors, Y), (tiles, tiles_per_row)
-    x_strides, epsilons = (x_batch, x_row, x_column), (eps, t_eps)
-    if S.workers == 1:
-        finish_worker(tensors, sizes, x_strides, epsilons, memory, 0, S)
-    else:
-        gl.warp_specialize(
-            [
-                (finish_worker, (tensors, sizes, x_strides, epsilons, memory, 0, S)),
-                (finish_worker, (tensors, sizes, x_strides, epsilons, memory, 1, S)),
-            ],
-            [4],
-            [248],
-        )
+    run_workers(finish_worker, (tensors, sizes, (x_batch, x_row, x_column), (eps, t_eps), memory), S.workers, S)

@@ -2,40 +2,33 @@
 
 from dataclasses import dataclass
 
-from trinorm.ops.triangle_multiply.hopper.blocks import wait_for_earlier_kernels
-from trinorm.ops.triangle_multiply.hopper.gradients import (
+from trinorm.blocks.hopper.inbox import request
+from trinorm.blocks.hopper.layouts import (
     PLAIN,
     SWIZZLED,
-    advance,
-    affine,
-    anew,
-    find_place,
-    flat,
-    hidden_zero,
+    as_matrix,
     indices,
-    load_norm,
-    load_weights,
-    new_barrier,
-    new_buffer,
-    new_sum,
-    new_vector_sum,
-    pairs_corner,
-    pairs_layout,
-    planes_corner,
-    planes_layout,
-    planes_vector_layout,
+    new_buffers,
     product_layout,
-    request,
-    standardize,
-    start_product,
-    start_weight_gradient,
-    store_sums,
-    through_affine,
-    through_gate,
-    through_standardize,
-    transposed,
+    rows_layout,
     widen,
 )
+from trinorm.blocks.hopper.linear import (
+    anew,
+    hidden_zero,
+    load_weights,
+    new_sum,
+    start_product,
+    start_weight_gradient,
+    transposed,
+)
+from trinorm.blocks.hopper.norm import affine, load_norm, standardize, through_affine, through_standardize
+from trinorm.blocks.hopper.ring import new_barriers
+from trinorm.blocks.hopper.scheduler import advance, locate, wait_for_earlier_kernels
+from trinorm.blocks.hopper.staging import publish
+from trinorm.blocks.hopper.sums import new_vector_sums, store_sums
+from trinorm.blocks.hopper.tiles import corner
+from trinorm.ops.triangle_multiply.hopper.planes import PLANES, planes_layout, planes_vector_layout, through_gate
 from trinorm.runtime.gluon import (
     Constants,
     barrier,
@@ -69,8 +62,8 @@ def padded_eps(like, place, X, eps, AXIS: gl.constexpr):
 @gluon.jit
 def request_inputs(X, T, place, x_buffer, t_buffer, ready, wanted):
     mbarrier.expect(ready, X.block_type.nbytes + T.block_type.nbytes, pred=wanted)
-    tma_load(X, pairs_corner(place), ready, x_buffer, pred=wanted)
-    tma_load(T, planes_corner(place), ready, t_buffer, pred=wanted)
+    tma_load(X, corner(place, 0), ready, x_buffer, pred=wanted)
+    tma_load(T, corner(place, 0, PLANES), ready, t_buffer, pred=wanted)
 
 
 @gluon.jit(do_not_specialize=["tiles", "tiles_per_row"])
@@ -82,25 +75,25 @@ def finish_backward_hopper_kernel(
     WARPS: gl.constexpr = gl.num_warps()
     dtype: gl.constexpr = T.dtype
     OutBias, GateBias = Vectors + 2 * C + 2 * H, Vectors + 3 * C + 6 * H
-    x_buffer, t_buffer, dy_buffer = new_buffer(X), new_buffer(T), new_buffer(DY)
+    x_buffer, t_buffer, dy_buffer = new_buffers(X), new_buffers(T), new_buffers(DY)
     z_buffer = gl.allocate_shared_memory(dtype, [64, C], SWIZZLED)
     u_buffer = gl.allocate_shared_memory(dtype, [H, 64], SWIZZLED)
     t_hat_buffer = gl.allocate_shared_memory(dtype, [H, 64], SWIZZLED)
     # The results leave through the buffers of the two maps' gradients, once the products have read those.
-    dt_buffer, dz_buffer = new_buffer(DT), new_buffer(DZ)
-    d_out_buffer = flat(dt_buffer) if C == H else gl.allocate_shared_memory(dtype, [C, 64], SWIZZLED)
+    dt_buffer, dz_buffer = new_buffers(DT), new_buffers(DZ)
+    d_out_buffer = as_matrix(dt_buffer) if C == H else gl.allocate_shared_memory(dtype, [C, 64], SWIZZLED)
     d_gate_buffer = reinterpret(dz_buffer, dtype, [C, 64], SWIZZLED)
-    inputs_ready, dy_ready = new_barrier(), new_barrier()
+    inputs_ready, dy_ready = new_barriers(), new_barriers()
     wait_for_earlier_kernels()
 
-    place = find_place(gl.program_id(0), T.shape[1], tiles_per_row)
-    step = find_place(gl.num_programs(0), T.shape[1], tiles_per_row)
+    place = locate(gl.program_id(0), T.shape[1], tiles_per_row)
+    step = locate(gl.num_programs(0), T.shape[1], tiles_per_row)
     request_inputs(X, T, place, x_buffer, t_buffer, inputs_ready, True)
-    request(DY, pairs_corner(place), dy_buffer, dy_ready, True)
+    request(DY, corner(place, 0), dy_buffer, dy_ready, True)
     norm_in, norm_out = load_norm(Vectors, C, PLAIN), load_norm(Vectors + 2 * C, H, planes_vector_layout(H))
-    out_weights, gate_weights = load_weights(Output, C, H, 0), load_weights(Inputs + 4 * H * C, C, C, 0)
+    out_weights, gate_weights = load_weights(Output, C, H), load_weights(Inputs + 4 * H * C, C, C)
     out_sum, gate_sum = new_sum(C, H), new_sum(C, C)
-    norm_sums, bias_sums = (new_vector_sum(H), new_vector_sum(H)), (new_vector_sum(C), new_vector_sum(C))
+    norm_sums, bias_sums = new_vector_sums(H), new_vector_sums(C)
     barrier()
 
     phase = gl.to_tensor(0)
@@ -110,7 +103,7 @@ def finish_backward_hopper_kernel(
         zero = hidden_zero(tile)
 
         mbarrier.wait(inputs_ready, phase)
-        x, t = flat(x_buffer).load(pairs_layout(WARPS)), flat(t_buffer).load(planes_layout(WARPS))
+        x, t = as_matrix(x_buffer).load(rows_layout(WARPS)), as_matrix(t_buffer).load(planes_layout(WARPS))
         x_hat, _ = standardize(x, padded_eps(x, place, X, eps, 0), 1)
         t_hat, rstd = standardize(t, padded_eps(t, place, X, eps * scale * scale, 1), 0)
         z, u = affine(x_hat, norm_in, 1).to(dtype), affine(t_hat, norm_out, 0).to(dtype)
@@ -125,16 +118,15 @@ def finish_backward_hopper_kernel(
         gate = start_product(anew(gate_weights, zero), transposed(z_buffer, zero))
         out = start_product(anew(out_weights, zero), anew(u_buffer, zero))
         mbarrier.wait(dy_ready, phase)
-        dy = flat(dy_buffer).permute((1, 0)).load(product_layout(C, 64, WARPS))
+        dy = as_matrix(dy_buffer, TRANSPOSED=True).load(product_layout(C, 64, WARPS))
         gate, out = warpgroup_mma_wait(0, deps=[gate, out])
         d_out, d_gate, bias_sums = through_gate(widen(dy), out, gate, OutBias, GateBias, bias_sums, S)
         d_out, d_gate = d_out.to(dtype), d_gate.to(dtype)
         d_out_buffer.store(d_out)
         d_gate_buffer.store(d_gate)
-        fence_async_shared()
-        barrier()
+        publish()
 
-        request(DY, pairs_corner(following), dy_buffer, dy_ready, has_more)
+        request(DY, corner(following, 0), dy_buffer, dy_ready, has_more)
         du = start_product(transposed(out_weights, zero), anew(d_out_buffer, zero))
         t_hat = t_hat_buffer.load(product_layout(H, 64, WARPS))
         if S.summing:
@@ -144,22 +136,21 @@ def finish_backward_hopper_kernel(
         du = du.to(dtype)
         dz = start_product(transposed(gate_weights, zero), anew(d_gate_buffer, zero))
         barrier()
-        flat(dt_buffer).store(du)
+        as_matrix(dt_buffer).store(du)
         dz = warpgroup_mma_wait(0, deps=[dz]).to(dtype)
         barrier()
-        flat(dz_buffer).permute((1, 0)).store(dz)
-        du, t_hat = flat(dt_buffer).load(planes_layout(WARPS)), t_hat_buffer.load(planes_layout(WARPS))
+        as_matrix(dz_buffer, TRANSPOSED=True).store(dz)
+        du, t_hat = as_matrix(dt_buffer).load(planes_layout(WARPS)), t_hat_buffer.load(planes_layout(WARPS))
         if S.summing:
             gate_total = start_weight_gradient(gate_sum, d_gate, anew(z_buffer, zero))
-        flat(dt_buffer).store(through_standardize(du, t_hat, rstd * scale, 0).to(dtype))
+        as_matrix(dt_buffer).store(through_standardize(du, t_hat, rstd * scale, 0).to(dtype))
         if S.summing:
             out_sum, gate_sum, _, _ = warpgroup_mma_wait(0, deps=[out_total, gate_total, d_out, d_gate])
-        fence_async_shared()
-        barrier()
-        tma_store(DT, planes_corner(place), dt_buffer)
-        tma_store(DZ, pairs_corner(place), dz_buffer)
+        publish()
+        tma_store(DT, corner(place, 0, PLANES), dt_buffer)
+        tma_store(DZ, corner(place, 0), dz_buffer)
         place, phase = following, phase ^ 1
 
     if S.summing:
-        store_sums(Sums, (out_sum, gate_sum), norm_sums, bias_sums, S)
+        store_sums(Sums, S.sums_length, (out_sum, gate_sum) + norm_sums + (bias_sums if S.has_bias else ()))
     tma_store_wait(0)

@@ -2,27 +2,15 @@
 
 from dataclasses import dataclass
 
-from trinorm.ops.triangle_multiply.hopper.blocks import (
-    BLOCK,
-    center,
-    load_residual,
-    locate,
-    new_barriers,
-    new_boards,
-    new_buffers,
-    normalized_block,
-    pairs_inside,
-    read_planes,
-    redeem_ticket,
-    request_matrix,
-    request_planes,
-    send,
-    start_linear,
-    take_ticket,
-    to_operand,
-    wait_for_earlier_kernels,
-    with_bias,
-)
+from trinorm.blocks.hopper.inbox import load_matrix, open_inbox
+from trinorm.blocks.hopper.layouts import BLOCK, new_buffers
+from trinorm.blocks.hopper.linear import start_linear, to_operand, with_bias
+from trinorm.blocks.hopper.norm import center, normalized_block
+from trinorm.blocks.hopper.ring import new_barriers
+from trinorm.blocks.hopper.scheduler import Tickets, locate, new_boards, run_workers, wait_for_earlier_kernels
+from trinorm.blocks.hopper.staging import open_staging
+from trinorm.blocks.hopper.tiles import load_block, rows_inside
+from trinorm.ops.triangle_multiply.hopper.planes import PLANES
 from trinorm.runtime.gluon import Constants, barrier, gl, gluon, mbarrier, tma_store_wait, warpgroup_mma_wait
 
 
@@ -42,48 +30,44 @@ class WideFinishShape(Constants):
 
 
 @gluon.jit
-def request(Planes, place, first_block, buffers, ready, wanted, WORKER: gl.constexpr, COUNT: gl.constexpr):
-    mbarrier.expect(ready, COUNT * Planes.block_type.nbytes, pred=wanted)
-    request_planes(Planes, place, first_block, buffers, WORKER * COUNT, ready, wanted, COUNT)
-
-
-@gluon.jit
-def receive(Planes, next_place, next_block, buffers, ready, phase, more, WORKER: gl.constexpr, COUNT: gl.constexpr):
+def receive(inbox, next_place, next_block, wanted):
     """Move blocks into registers, and request the next ones in their place."""
-    mbarrier.wait(ready, phase)
-    tile = read_planes(buffers, WORKER * COUNT, COUNT)
+    inbox.wait()
+    tile = inbox.read()
     barrier()
-    request(Planes, next_place, next_block, buffers, ready, more, WORKER, COUNT)
-    return tile
+    inbox.request(next_place, wanted, next_block)
+    return tile, inbox.next()
 
 
 @gluon.jit
-def finish_worker(tensors, sizes, x_strides, t_eps, memory, WORKER: gl.constexpr, S: gl.constexpr):
+def finish_worker(arguments, WORKER: gl.constexpr, S: gl.constexpr):
+    tensors, sizes, x_strides, t_eps, memory = arguments
     Gates, Residual, T, Output, Vectors, Y = tensors
     tiles, tiles_per_row = sizes
-    weights, gates, ts, staging, barriers, boards = memory
-    gate_ready, t_ready = barriers.index(2 * WORKER), barriers.index(2 * WORKER + 1)
+    weights, gate_buffers, t_buffers, y_buffers, barriers, boards = memory
+    gates = open_inbox(Gates, gate_buffers, barriers.index(2 * WORKER), WORKER, S.gate_buffers, PLANES)
+    ts = open_inbox(T, t_buffers, barriers.index(2 * WORKER + 1), WORKER, S.t_blocks, PLANES)
+    ys = open_staging(Y, y_buffers, WORKER, S.staging)
+    tickets = Tickets(Vectors + S.counter_offset, tiles, boards, WORKER)
     weights_ready = barriers.index(2 * S.workers)
 
-    tile = gl.program_id(0) * S.workers + WORKER
-    place = locate(tile, Y.shape[1], tiles_per_row)
-    request(T, place, 0, ts, t_ready, tile < tiles, WORKER, S.t_blocks)
-    request(Gates, place, 0, gates, gate_ready, tile < tiles, WORKER, S.gate_buffers)
+    tile = tickets.first_tile()
+    following = locate(tile, Y.shape[1], tiles_per_row)
+    ts.request(following, tile < tiles)
+    gates.request(following, tile < tiles)
     if WORKER == 0:
         mbarrier.expect(weights_ready, S.x_blocks * S.t_blocks * Output.block_type.nbytes)
-        request_matrix(Output, 0, weights, 0, weights_ready, S.x_blocks, S.t_blocks)
-    phase, gate_phase, sent = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0)
+        load_matrix(Output, 0, weights, weights_ready, S.x_blocks, S.t_blocks)
     while tile < tiles:
-        batch, row, start = place
-        ticket = take_ticket(Vectors + S.counter_offset, tiles)
-        mbarrier.wait(t_ready, phase)
-        centered, rstd = center(read_planes(ts, WORKER * S.t_blocks, S.t_blocks), t_eps)
-        tile = redeem_ticket(ticket, boards.index(WORKER), S.workers)
-        place, more = locate(tile, Y.shape[1], tiles_per_row), tile < tiles
-        request(T, place, 0, ts, t_ready, more, WORKER, S.t_blocks)
+        place, ticket = following, tickets.take()
+        ts.wait()
+        centered, rstd = center(ts.read(), t_eps)
+        tile = tickets.redeem(ticket)
+        following, more = locate(tile, Y.shape[1], tiles_per_row), tile < tiles
+        ts.request(following, more)
         if S.gate_before:
-            factors = receive(Gates, place, 0, gates, gate_ready, phase, more, WORKER, S.gate_buffers)
-        phase ^= 1
+            factors, gates = receive(gates, following, 0, more)
+        ts = ts.next()
         u = ()
         for index in gl.static_range(S.t_blocks):
             block = normalized_block(centered, rstd, Vectors + S.norm_out_offset, index)
@@ -95,20 +79,18 @@ def finish_worker(tensors, sizes, x_strides, t_eps, memory, WORKER: gl.constexpr
         for number in range(S.x_blocks):
             product = start_linear(u, weights, number * S.t_blocks)
             if S.add_input:
-                inside = pairs_inside(Y, (batch, row, start))
-                residual = load_residual(Residual, x_strides, (batch, row, start), inside, number)
+                residual = load_block(Residual, x_strides, place, rows_inside(Y, place), number)
             if not S.gate_before:
-                last = number == S.x_blocks - 1
-                ahead = gl.where(last, place[0], batch), gl.where(last, place[1], row), gl.where(last, place[2], start)
-                block_ahead, wanted = gl.where(last, 0, number + 1), more | ~last
-                factor = receive(Gates, ahead, block_ahead, gates, gate_ready, gate_phase, wanted, WORKER, 1)[0]
-                gate_phase ^= 1
+                last, ahead = number == S.x_blocks - 1, ()
+                for axis in gl.static_range(3):
+                    ahead = ahead + (gl.where(last, following[axis], place[axis]),)
+                factors, gates = receive(gates, ahead, gl.where(last, 0, number + 1), more | ~last)
             y = with_bias(warpgroup_mma_wait(0, deps=[product]), Vectors + S.out_bias_offset + number * 64, S.has_bias)
             if not S.gate_before:
-                y *= factor.to(gl.float32)
+                y *= factors[0].to(gl.float32)
             if S.add_input:
                 y += residual.to(gl.float32)
-            sent = send(Y, [batch, row, start, number * 64], y, staging, WORKER, sent, False, S.staging)
+            ys = ys.send(place, number * 64, y)
     tma_store_wait(0)
 
 
@@ -122,20 +104,9 @@ def finish_wide_hopper_kernel(
         new_buffers(Gates, S.workers * S.gate_buffers),
         new_buffers(T, S.workers * S.t_blocks),
         new_buffers(Y, S.workers * S.staging),
-        new_barriers(2 * S.workers + 1, 1),
+        new_barriers(2 * S.workers + 1),
         new_boards(S.workers),
     )
     tensors, sizes = (Gates, Residual, T, Output, Vectors, Y), (tiles, tiles_per_row)
-    x_strides = (x_batch, x_row, x_column)
     wait_for_earlier_kernels()
-    if S.workers == 1:
-        finish_worker(tensors, sizes, x_strides, t_eps, memory, 0, S)
-    else:
-        gl.warp_specialize(
-            [
-                (finish_worker, (tensors, sizes, x_strides, t_eps, memory, 0, S)),
-                (finish_worker, (tensors, sizes, x_strides, t_eps, memory, 1, S)),
-            ],
-            [4],
-            [248],
-        )
+    run_workers(finish_worker, (tensors, sizes, (x_batch, x_row, x_column), t_eps, memory), S.workers, S)

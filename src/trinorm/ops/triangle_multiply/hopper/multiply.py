@@ -5,20 +5,15 @@ One warp loads steps of 64 along k into a ring, and runs ahead into the next til
 
 from dataclasses import dataclass
 
-from trinorm.ops.triangle_multiply.hopper.blocks import (
-    new_barriers,
-    next_slot,
-    product_layout,
-    publish_staging,
-    release_next_kernel,
-    wait_for_earlier_kernels,
-    wait_for_staging,
-)
+from trinorm.blocks.hopper.layouts import as_matrix, halves, new_buffers, product_layout
+from trinorm.blocks.hopper.linear import new_sum
+from trinorm.blocks.hopper.ring import new_ring
+from trinorm.blocks.hopper.scheduler import release_next_kernel, wait_for_earlier_kernels
+from trinorm.blocks.hopper.staging import publish, wait_for_staging
 from trinorm.runtime.gluon import (
     Constants,
     gl,
     gluon,
-    mbarrier,
     tma_load,
     tma_store,
     tma_store_wait,
@@ -47,26 +42,18 @@ def locate_tile(tile, Out, S: gl.constexpr):
 
 
 @gluon.jit
-def load_steps(Left, Right, Out, lefts, rights, full, empty, tiles, depth, S: gl.constexpr):
-    slot, phase = gl.to_tensor(0), gl.to_tensor(1)  # a new barrier counts as having passed phase 1
+def load_steps(Left, Right, Out, lefts, rights, ring, tiles, depth, S: gl.constexpr):
+    ring = ring.for_producer()
     for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
         batch, row, column = locate_tile(tile, Out, S)
         for k in range(0, depth, 64):
-            mbarrier.wait(empty.index(slot), phase)
-            ready = full.index(slot)
-            mbarrier.expect(ready, Left.block_type.nbytes + S.panels * Right.block_type.nbytes)
-            tma_load(Left, [batch, k, row] if S.left_transposed else [batch, row, k], ready, lefts.index(slot))
+            ready = ring.claim(Left.block_type.nbytes + S.panels * Right.block_type.nbytes)
+            tma_load(Left, [batch, k, row] if S.left_transposed else [batch, row, k], ready, lefts.index(ring.slot))
             for panel in gl.static_range(S.panels):
                 start = column + panel * S.panel_width
-                corner = [batch, start, k] if S.right_transposed else [batch, k, start]
-                tma_load(Right, corner, ready, rights.index(slot * S.panels + panel))
-            slot, phase = next_slot(slot, phase, S.slots)
-
-
-@gluon.jit
-def matrix(buffer, TRANSPOSED: gl.constexpr):
-    view = buffer.reshape([buffer.shape[1], buffer.shape[2]])
-    return view.permute((1, 0)) if TRANSPOSED else view
+                position = [batch, start, k] if S.right_transposed else [batch, k, start]
+                tma_load(Right, position, ready, rights.index(ring.slot * S.panels + panel))
+            ring = ring.next()
 
 
 @gluon.jit
@@ -83,52 +70,46 @@ def wait_for_all_but(RUNNING: gl.constexpr, totals):
 def cut(panels):
     """Into pieces of 128 columns, which is what the staging buffer holds."""
     if panels[0].shape[1] == 256:
-        low, high = panels[0].reshape([128, 2, 128]).permute((0, 2, 1)).split()
-        layout: gl.constexpr = product_layout(8, 128)
-        pieces = (
-            gl.convert_layout(low, layout, assert_trivial=True),
-            gl.convert_layout(high, layout, assert_trivial=True),
-        )
+        pieces = halves(panels[0])
     else:
         pieces = panels
     return pieces
 
 
 @gluon.jit
-def send_panel(Out, corner, values, staging):
+def send_piece(Out, position, values, staging):
     wait_for_staging(0)
-    matrix(staging, False).store(values)
-    publish_staging()
-    tma_store(Out, corner, staging)
+    as_matrix(staging).store(values)
+    publish()
+    tma_store(Out, position, staging)
 
 
 @gluon.jit
-def multiply_steps(Out, lefts, rights, staging, full, empty, tiles, depth, scale, S: gl.constexpr):
-    slot, phase = gl.to_tensor(0), gl.to_tensor(0)
+def multiply_steps(Out, lefts, rights, staging, ring, tiles, depth, scale, S: gl.constexpr):
+    ring = ring.for_consumer()
     # The first tile has no predecessor to store, so a stand-in goes past the last batch, where stores do nothing.
     batch, row, column = Out.shape[0] + 0, gl.to_tensor(0), gl.to_tensor(0)
-    pieces = cut((gl.zeros([128, S.panel_width], Out.dtype, product_layout(8, S.panel_width)),))
+    pieces = cut((gl.zeros([128, S.panel_width], Out.dtype, product_layout(128, S.panel_width, 8)),))
     for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
         totals = ()
         for _ in gl.static_range(S.panels):
-            zero = gl.zeros([128, S.panel_width], gl.float32, product_layout(8, S.panel_width))
-            totals = totals + (zero,)
+            totals = totals + (new_sum(128, S.panel_width),)
         for k in range(0, depth, 64):
-            mbarrier.wait(full.index(slot), phase)
-            left = matrix(lefts.index(slot), S.left_transposed)
+            ring.wait()
+            left = as_matrix(lefts.index(ring.slot), S.left_transposed)
             started = ()
             for panel in gl.static_range(S.panels):
-                right = matrix(rights.index(slot * S.panels + panel), S.right_transposed)
+                right = as_matrix(rights.index(ring.slot * S.panels + panel), S.right_transposed)
                 started = started + (warpgroup_mma(left, right, totals[panel], use_acc=k > 0, is_async=True),)
             totals = wait_for_all_but(S.panels, started)
-            mbarrier.arrive(empty.index((slot + S.slots - 1) % S.slots), pred=k > 0)
+            ring.release_previous(k > 0)
             if S.deferred:
                 for piece in gl.static_range(len(pieces)):
                     if k == gl.minimum(piece * 128, (depth - 1) // 64 * 64):
-                        send_panel(Out, [batch, row, column + piece * 128], pieces[piece], staging)
-            slot, phase = next_slot(slot, phase, S.slots)
+                        send_piece(Out, [batch, row, column + piece * 128], pieces[piece], staging)
+            ring = ring.next()
         results = wait_for_all_but(0, totals)
-        mbarrier.arrive(empty.index((slot + S.slots - 1) % S.slots))
+        ring.release_previous()
 
         batch, row, column = locate_tile(tile, Out, S)
         rounded = ()
@@ -139,25 +120,23 @@ def multiply_steps(Out, lefts, rights, staging, full, empty, tiles, depth, scale
         else:
             now = cut(rounded)
             for piece in gl.static_range(len(now)):
-                send_panel(Out, [batch, row, column + piece * 128], now[piece], staging)
+                send_piece(Out, [batch, row, column + piece * 128], now[piece], staging)
     if S.deferred:
         for piece in gl.static_range(len(pieces)):
-            send_panel(Out, [batch, row, column + piece * 128], pieces[piece], staging)
+            send_piece(Out, [batch, row, column + piece * 128], pieces[piece], staging)
     tma_store_wait(0)
 
 
 @gluon.jit(do_not_specialize=["tiles", "depth"])
 def multiply_hopper_kernel(Left, Right, Out, tiles, depth, scale, S: gl.constexpr):
-    lefts = gl.allocate_shared_memory(Left.dtype, [S.slots] + Left.block_type.shape, Left.layout)
-    rights = gl.allocate_shared_memory(Right.dtype, [S.slots * S.panels] + Right.block_type.shape, Right.layout)
-    staging = gl.allocate_shared_memory(Out.dtype, [1, 128, 128], Out.layout)
-    full, empty = new_barriers(S.slots, 1), new_barriers(S.slots, 1)
+    lefts, rights = new_buffers(Left, S.slots), new_buffers(Right, S.slots * S.panels)
+    staging, ring = new_buffers(Out), new_ring(S.slots, 1)
     wait_for_earlier_kernels()
     release_next_kernel()
     gl.warp_specialize(
         [
-            (multiply_steps, (Out, lefts, rights, staging, full, empty, tiles, depth, scale, S)),
-            (load_steps, (Left, Right, Out, lefts, rights, full, empty, tiles, depth, S)),
+            (multiply_steps, (Out, lefts, rights, staging, ring, tiles, depth, scale, S)),
+            (load_steps, (Left, Right, Out, lefts, rights, ring, tiles, depth, S)),
         ],
         [1],
         [40],

@@ -6,29 +6,16 @@ or two *runs* of 64 pairs; with two, each plane gets 256 bytes at a time, which 
 
 from dataclasses import dataclass
 
-from trinorm.ops.triangle_multiply.hopper.blocks import (
-    DOUBLE,
-    as_matrix,
-    gated_values,
-    load_mask,
-    locate,
-    new_barriers,
-    new_boards,
-    new_buffers,
-    normalize,
-    pairs_inside,
-    prefetch,
-    publish_staging,
-    read_pairs,
-    redeem_ticket,
-    request_matrix,
-    request_pairs,
-    start_linear,
-    take_ticket,
-    wait_for_earlier_kernels,
-    wait_for_staging,
-)
-from trinorm.runtime.gluon import Constants, gl, gluon, mbarrier, tma_store, tma_store_wait, warpgroup_mma_wait
+from trinorm.blocks.hopper.inbox import load_matrix, open_inbox
+from trinorm.blocks.hopper.layouts import DOUBLE, as_matrix, new_buffers
+from trinorm.blocks.hopper.linear import start_linear
+from trinorm.blocks.hopper.norm import normalize
+from trinorm.blocks.hopper.ring import new_barriers
+from trinorm.blocks.hopper.scheduler import Tickets, locate, new_boards, run_workers, wait_for_earlier_kernels
+from trinorm.blocks.hopper.staging import open_staging, publish, wait_for_staging
+from trinorm.blocks.hopper.tiles import load_mask, prefetch_vector, rows_inside
+from trinorm.ops.triangle_multiply.hopper.planes import PLANES, gated_values
+from trinorm.runtime.gluon import Constants, gl, gluon, mbarrier, tma_store_wait, warpgroup_mma_wait
 
 
 @dataclass(frozen=True)
@@ -46,45 +33,41 @@ class ProjectShape(Constants):
 
 
 @gluon.jit
-def request_tile(X, place, buffers, first, ready, wanted, S: gl.constexpr):
-    mbarrier.expect(ready, S.x_blocks * X.block_type.nbytes, pred=wanted)
-    request_pairs(X, place, 0, buffers, first, ready, wanted, S.x_blocks)
-
-
-@gluon.jit
-def project_worker(tensors, sizes, mask_strides, eps, memory, WORKER: gl.constexpr, S: gl.constexpr):
+def project_worker(arguments, WORKER: gl.constexpr, S: gl.constexpr):
+    tensors, sizes, mask_strides, eps, memory = arguments
     X, Mask, Inputs, Vectors, Planes = tensors
     tiles, tiles_per_row, padded_rows = sizes
-    weights, x_buffers, staging, barriers, boards = memory
-    x_ready, weights_ready = barriers.index(WORKER), barriers.index(2)
+    weights, x_buffers, plane_buffers, barriers, boards = memory
+    xs = open_inbox(X, x_buffers, barriers.index(WORKER), WORKER, S.x_blocks)
+    planes = open_staging(Planes, plane_buffers, WORKER, S.staging, PLANES)
+    tickets = Tickets(Vectors + S.counter_offset, tiles, boards, WORKER)
+    Norm, weights_ready = Vectors + S.norm_offset, barriers.index(2)
 
-    tile = gl.program_id(0) * 2 + WORKER
-    place = locate(tile, padded_rows, tiles_per_row, 64 * S.runs)
-    request_tile(X, place, x_buffers, WORKER * S.x_blocks, x_ready, tile < tiles, S)
+    tile = tickets.first_tile()
+    following = locate(tile, padded_rows, tiles_per_row, 64 * S.runs)
+    xs.request(following, tile < tiles)
     # x was complete before the weights were packed, so only what follows has to wait for them.
     wait_for_earlier_kernels()
     if WORKER == 0:
         mbarrier.expect(weights_ready, S.groups * S.x_blocks * Inputs.block_type.nbytes)
-        request_matrix(Inputs, S.first_group, weights, 0, weights_ready, S.groups, S.x_blocks)
-    prefetch(Vectors + S.norm_offset, 128 * S.x_blocks)
-    phase = gl.to_tensor(0)
+        load_matrix(Inputs, S.first_group, weights, weights_ready, S.groups, S.x_blocks)
+    prefetch_vector(Norm, 128 * S.x_blocks)
     while tile < tiles:
-        batch, row, start = place
-        ticket = take_ticket(Vectors + S.counter_offset, tiles)
+        place, ticket = following, tickets.take()
         insides, masks, z = (), (), ()
         for run in gl.static_range(S.runs):
-            insides = insides + (pairs_inside(X, (batch, row, start + 64 * run)),)
-            masks = masks + (load_mask(Mask, mask_strides, (batch, row, start + 64 * run), insides[run], S.has_mask),)
+            run_place = place[0], place[1], place[2] + 64 * run
+            insides = insides + (rows_inside(X, run_place),)
+            masks = masks + (load_mask(Mask, mask_strides, run_place, insides[run], S.has_mask),)
         for run in gl.static_range(S.runs):
             # The second wait returns at once. Its branch keeps the assembler from mixing the two runs, which spills.
-            mbarrier.wait(x_ready, phase)
-            x = read_pairs(x_buffers, WORKER * S.x_blocks, S.x_blocks, 64 * run)
+            xs.wait()
             # Padding must become zero, and with eps = 0 its empty rows would become NaN.
-            z = z + (normalize(x, Vectors + S.norm_offset, gl.where(insides[run], eps, 1.0), Planes.dtype, DOUBLE),)
-        phase ^= 1
-        tile = redeem_ticket(ticket, boards.index(WORKER), 2)
-        place = locate(tile, padded_rows, tiles_per_row, 64 * S.runs)
-        request_tile(X, place, x_buffers, WORKER * S.x_blocks, x_ready, tile < tiles, S)
+            z = z + (normalize(xs.read(64 * run), Norm, gl.where(insides[run], eps, 1.0), Planes.dtype, DOUBLE),)
+        xs = xs.next()
+        tile = tickets.redeem(ticket)
+        following = locate(tile, padded_rows, tiles_per_row, 64 * S.runs)
+        xs.request(following, tile < tiles)
 
         mbarrier.wait(weights_ready, 0)
         # Unrolled, with each product started a step ahead, this loop is slower: it overflows the instruction cache.
@@ -96,12 +79,12 @@ def project_worker(tensors, sizes, mask_strides, eps, memory, WORKER: gl.constex
                 total = warpgroup_mma_wait((S.runs - 1 - run) * S.x_blocks, deps=[started[run]])
                 Biases = Vectors + S.bias_offset + (S.first_group + group) * 128
                 results = results + (gated_values(total, Biases, masks[run], S.has_bias).to(Planes.dtype),)
-            buffer = staging.index(WORKER * S.staging + group % S.staging)
+            buffer = planes.buffer(group % S.staging)
             wait_for_staging(S.staging - 1)
             for run in gl.static_range(S.runs):
                 as_matrix(buffer).slice(64 * run, 64, dim=1).permute((1, 0)).store(results[run])
-            publish_staging()
-            tma_store(Planes, [batch, row, group * 64, start], buffer)
+            publish()
+            planes.store(group % S.staging, place, group * 64)
     tma_store_wait(0)
 
 
@@ -111,22 +94,14 @@ def project_hopper_kernel(
     tiles, tiles_per_row, padded_rows, mask_batch, mask_row, mask_column, eps, S: gl.constexpr,
 ):  # fmt: skip
     gl.static_assert(S.groups % S.staging == 0)
-    weights = new_buffers(Inputs, S.groups * S.x_blocks)
     memory = (
-        weights,
+        new_buffers(Inputs, S.groups * S.x_blocks),
         new_buffers(X, 2 * S.x_blocks),
         new_buffers(Planes, 2 * S.staging),
-        new_barriers(3, 1),
+        new_barriers(3),
         new_boards(2),
     )
     # Workers cannot be passed None, so an absent mask gets a stand-in that they never touch.
     tensors = (X, Mask if S.has_mask else Vectors, Inputs, Vectors, Planes)
     sizes, mask_strides = (tiles, tiles_per_row, padded_rows), (mask_batch, mask_row, mask_column)
-    gl.warp_specialize(
-        [
-            (project_worker, (tensors, sizes, mask_strides, eps, memory, 0, S)),
-            (project_worker, (tensors, sizes, mask_strides, eps, memory, 1, S)),
-        ],
-        [4],
-        [248],
-    )
+    run_workers(project_worker, (tensors, sizes, mask_strides, eps, memory), 2, S)

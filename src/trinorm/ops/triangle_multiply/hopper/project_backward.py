@@ -2,39 +2,34 @@
 
 from dataclasses import dataclass
 
-from trinorm.ops.triangle_multiply.hopper.blocks import wait_for_earlier_kernels
-from trinorm.ops.triangle_multiply.hopper.gradients import (
+from trinorm.blocks.hopper.inbox import request
+from trinorm.blocks.hopper.layouts import (
     PLAIN,
     SWIZZLED,
-    advance,
-    affine,
-    anew,
-    find_place,
-    flat,
-    hidden_zero,
+    as_matrix,
     indices,
-    load_norm,
-    load_weights,
-    new_barrier,
-    new_buffer,
-    new_sum,
-    new_vector_sum,
-    pairs_corner,
-    pairs_layout,
-    planes_corner,
+    new_buffers,
     product_layout,
-    request,
-    spread,
-    standardize,
-    start_product,
-    start_weight_gradient,
-    store_sums,
-    through_affine,
-    through_gate,
-    through_standardize,
-    transposed,
+    rows_layout,
+    vector_layout,
     widen,
 )
+from trinorm.blocks.hopper.linear import (
+    anew,
+    hidden_zero,
+    load_weights,
+    new_sum,
+    start_product,
+    start_weight_gradient,
+    transposed,
+)
+from trinorm.blocks.hopper.norm import affine, load_norm, spread, standardize, through_affine, through_standardize
+from trinorm.blocks.hopper.ring import new_barriers
+from trinorm.blocks.hopper.scheduler import advance, locate, wait_for_earlier_kernels
+from trinorm.blocks.hopper.staging import publish
+from trinorm.blocks.hopper.sums import new_vector_sums, store_sums
+from trinorm.blocks.hopper.tiles import corner, load_mask, offsets, prefetch_tile, tile_rows
+from trinorm.ops.triangle_multiply.hopper.planes import PLANES, through_gate
 from trinorm.runtime.gluon import (
     Constants,
     barrier,
@@ -60,29 +55,14 @@ class ProjectBackwardShape(Constants):
 
 
 @gluon.jit
-def offsets(place, column, strides):
-    return place[0].to(gl.int64) * strides[0] + place[1].to(gl.int64) * strides[1] + column.to(gl.int64) * strides[2]
-
-
-@gluon.jit
-def load_mask(Mask, strides, place, X):
-    column = place[2] + gl.arange(0, 64, layout=gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
-    return gl.load(Mask + offsets(place, column, strides), (place[0] < X.shape[0]) & (column < X.shape[2]), 0)
-
-
-@gluon.jit
-def prefetch(Pairs, strides, place, X, BYTES: gl.constexpr):
-    """Bring a tile into L2."""
-    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 1], [8, 4], [gl.num_warps(), 1], [1, 0])
-    column = gl.minimum(place[2] + gl.arange(0, 64, layout=gl.SliceLayout(1, LAYOUT)), X.shape[2] - 1)
-    line = gl.arange(0, BYTES // 128, layout=gl.SliceLayout(0, LAYOUT))
-    address = (Pairs + offsets(place, column, strides)).to(gl.int64)[:, None] + line[None, :] * 128
-    gl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [address], gl.int32, False, 1)
+def load_tile_mask(Mask, strides, place, X):
+    inside = (place[0] < X.shape[0]) & (tile_rows(place, vector_layout(gl.num_warps())) < X.shape[2])
+    return load_mask(Mask, strides, place, inside)
 
 
 @gluon.jit
 def normalize_tile(x_buffer, z_buffer, x_hat_buffer, norm, place, X, eps, S: gl.constexpr):
-    x = flat(x_buffer).load(pairs_layout(gl.num_warps()))
+    x = as_matrix(x_buffer).load(rows_layout(gl.num_warps()))
     # Pairs past the row's end must add zeros to the sums, and with eps = 0 they would become NaN.
     x_hat, rstd = standardize(x, gl.where(place[2] + indices(x, 0) < X.shape[2], eps, 1.0), 1)
     if S.is_last:
@@ -105,47 +85,46 @@ def project_backward_hopper_kernel(
     residual_strides = residual_batch, residual_row, residual_column
     Inputs += side * 2 * H * C
     Biases = Vectors + 3 * C + 2 * H + side * 2 * H
-    x_buffer, upstream_buffer, dz_buffer = new_buffer(X), new_buffer(DPlanes), new_buffer(DZ)
+    x_buffer, upstream_buffer, dz_buffer = new_buffers(X), new_buffers(DPlanes), new_buffers(DZ)
     z_buffers = gl.allocate_shared_memory(dtype, [2, 64, C], SWIZZLED)
     d_value_buffer = gl.allocate_shared_memory(dtype, [H, 64], SWIZZLED)
     d_gate_buffer = gl.allocate_shared_memory(dtype, [H, 64], SWIZZLED)
     # It holds the standardized input for the last side, and otherwise dz on its way out.
-    spare_buffer = new_buffer(DZ)
+    spare_buffer = new_buffers(DZ)
     mask_buffer = gl.allocate_shared_memory(gl.float32, [64], PLAIN)
-    x_ready, upstream_ready, dz_ready = new_barrier(), new_barrier(), new_barrier()
+    x_ready, upstream_ready, dz_ready = new_barriers(), new_barriers(), new_barriers()
     wait_for_earlier_kernels()
 
-    place = find_place(gl.program_id(0), X.shape[1], tiles_per_row)
-    step = find_place(gl.num_programs(0), X.shape[1], tiles_per_row)
-    request(X, pairs_corner(place), x_buffer, x_ready, True)
-    request(DPlanes, planes_corner(place), upstream_buffer, upstream_ready, True)
+    place = locate(gl.program_id(0), X.shape[1], tiles_per_row)
+    step = locate(gl.num_programs(0), X.shape[1], tiles_per_row)
+    request(X, corner(place, 0), x_buffer, x_ready, True)
+    request(DPlanes, corner(place, 0, PLANES), upstream_buffer, upstream_ready, True)
     if Mask is not None:
-        mask_buffer.store(load_mask(Mask, mask_strides, place, X).to(gl.float32))
+        mask_buffer.store(load_tile_mask(Mask, mask_strides, place, X).to(gl.float32))
     value_weights, gate_weights = load_weights(Inputs, H, C, 64), load_weights(Inputs + 64 * C, H, C, 64)
     norm = load_norm(Vectors, C, PLAIN)
     value_sum, gate_sum = new_sum(H, C), new_sum(H, C)
-    norm_sums, bias_sums = (new_vector_sum(C), new_vector_sum(C)), (new_vector_sum(H), new_vector_sum(H))
+    norm_sums, bias_sums = new_vector_sums(C), new_vector_sums(H)
     # The maps' biases lie as their weights do, and `through_gate` indexes them by channel.
     Biases += indices(new_sum(H, 64), 0) // 64 * 64
     barrier()
     mbarrier.wait(x_ready, 0)
-    rstd = normalize_tile(x_buffer, z_buffers.index(0), flat(spare_buffer), norm, place, X, eps, S)
-    fence_async_shared()
-    barrier()
+    rstd = normalize_tile(x_buffer, z_buffers.index(0), as_matrix(spare_buffer), norm, place, X, eps, S)
+    publish()
 
     phase = gl.to_tensor(0)
     for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
         following, has_more = advance(place, step, X.shape[1], tiles_per_row), tile + gl.num_programs(0) < tiles
         zero, z_buffer = hidden_zero(tile), z_buffers.index(phase)
-        request(DZ, pairs_corner(place), dz_buffer, dz_ready, True)
-        request(X, pairs_corner(following), x_buffer, x_ready, has_more)
+        request(DZ, corner(place, 0), dz_buffer, dz_ready, True)
+        request(X, corner(following, 0), x_buffer, x_ready, has_more)
         if Residual is not None:
-            prefetch(Residual, residual_strides, place, X, C * Residual.dtype.element_ty.primitive_bitwidth // 8)
+            prefetch_tile(Residual, residual_strides, place, X.shape[2], C)
         gate = start_product(anew(gate_weights, zero), transposed(z_buffer, zero))
         value = start_product(anew(value_weights, zero), transposed(z_buffer, zero))
 
         mbarrier.wait(upstream_ready, phase)
-        upstream = widen(flat(upstream_buffer).load(product_layout(H, 64, WARPS)))
+        upstream = widen(as_matrix(upstream_buffer).load(product_layout(H, 64, WARPS)))
         if Mask is not None:
             mask = spread(mask_buffer, upstream, 1)
             upstream *= mask
@@ -162,23 +141,24 @@ def project_backward_hopper_kernel(
             tma_store_wait(0)
         barrier()
 
-        request(DPlanes, planes_corner(following), upstream_buffer, upstream_ready, has_more)
+        request(DPlanes, corner(following, 0, PLANES), upstream_buffer, upstream_ready, has_more)
         if Mask is not None:
-            next_mask = load_mask(Mask, mask_strides, following, X)
+            next_mask = load_tile_mask(Mask, mask_strides, following, X)
         dz = start_product(transposed(value_weights, zero), anew(d_value_buffer, zero))
         dz = warpgroup_mma(transposed(gate_weights, zero), anew(d_gate_buffer, zero), dz, is_async=True)
         mbarrier.wait(dz_ready, phase)
-        earlier = flat(dz_buffer).permute((1, 0)).load(product_layout(C, 64, WARPS))
+        earlier = as_matrix(dz_buffer, TRANSPOSED=True).load(product_layout(C, 64, WARPS))
         if S.summing:
             value_total = start_weight_gradient(value_sum, d_value, anew(z_buffer, zero))
             gate_total = start_weight_gradient(gate_sum, d_gate, anew(z_buffer, zero))
         dz = warpgroup_mma_wait(2 if S.summing else 0, deps=[dz]) + widen(earlier)
         if S.is_last:
-            x_hat = flat(spare_buffer).permute((1, 0)).load(dz.type.layout)
+            x_hat = as_matrix(spare_buffer, TRANSPOSED=True).load(dz.type.layout)
             dz, norm_sums = through_affine(dz, x_hat, norm, norm_sums, S.summing)
-            flat(dz_buffer).permute((1, 0)).store(dz.to(dtype))
+            as_matrix(dz_buffer, TRANSPOSED=True).store(dz.to(dtype))
             barrier()
-            gradient, x_hat = flat(dz_buffer).load(pairs_layout(WARPS)), flat(spare_buffer).load(pairs_layout(WARPS))
+            gradient = as_matrix(dz_buffer).load(rows_layout(WARPS))
+            x_hat = as_matrix(spare_buffer).load(rows_layout(WARPS))
             dx = through_standardize(gradient, x_hat, rstd, 1)
             column, channel = place[2] + indices(dx, 0), indices(dx, 1)[None, :]
             inside = (column < X.shape[2])[:, None]
@@ -187,20 +167,19 @@ def project_backward_hopper_kernel(
             Line = DX + (place[0].to(gl.int64) * X.shape[1] + place[1]) * X.shape[2] * C
             gl.store(Line + (column[:, None] * C + channel), dx, inside)
         else:
-            flat(spare_buffer).permute((1, 0)).store(dz.to(dtype))
+            as_matrix(spare_buffer, TRANSPOSED=True).store(dz.to(dtype))
 
         mbarrier.wait(x_ready, phase ^ 1, pred=has_more)
-        rstd = normalize_tile(x_buffer, z_buffers.index(phase ^ 1), flat(spare_buffer), norm, following, X, eps, S)
+        rstd = normalize_tile(x_buffer, z_buffers.index(phase ^ 1), as_matrix(spare_buffer), norm, following, X, eps, S)
         if Mask is not None:
             mask_buffer.store(next_mask.to(gl.float32))
         if S.summing:
             value_sum, gate_sum, _, _ = warpgroup_mma_wait(0, deps=[value_total, gate_total, d_value, d_gate])
-        fence_async_shared()
-        barrier()
+        publish()
         if not S.is_last:
-            tma_store(DZ, pairs_corner(place), spare_buffer)
+            tma_store(DZ, corner(place, 0), spare_buffer)
         place, phase = following, phase ^ 1
 
     if S.summing:
-        store_sums(Sums, (value_sum, gate_sum), norm_sums, bias_sums, S)
+        store_sums(Sums, S.sums_length, (value_sum, gate_sum) + norm_sums + (bias_sums if S.has_bias else ()))
     tma_store_wait(0)

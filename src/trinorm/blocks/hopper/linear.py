@@ -1,0 +1,95 @@
+"""Products on the tensor cores. Each `start_` function returns at once, and `warpgroup_mma_wait` gives its result."""
+
+from trinorm.blocks.hopper.layouts import SWIZZLED, product_layout, rows_layout
+from trinorm.blocks.hopper.tiles import per_channel
+from trinorm.runtime.gluon import gl, gluon, reinterpret, warpgroup_mma, warpgroup_mma_wait
+
+
+@gluon.jit
+def new_sum(ROWS: gl.constexpr, COLUMNS: gl.constexpr):
+    return gl.zeros([ROWS, COLUMNS], gl.float32, product_layout(ROWS, COLUMNS, gl.num_warps()))
+
+
+@gluon.jit
+def to_operand(block, dtype: gl.constexpr, RESULT: gl.constexpr):
+    # The assembler would put off the rounding until the product, and hold twice the registers meanwhile.
+    # An exclusive or with a zero that it cannot see is put off in its place.
+    block = block.to(dtype)
+    block = gl.inline_asm_elementwise(
+        "{ .reg .b32 z; mov.u32 z, %ctaid.y; xor.b32 $0, $1, z; }", "=r,r", [block], block.dtype, False, 2
+    )
+    return gl.convert_layout(block, gl.DotOperandLayout(0, RESULT, 2), assert_trivial=True)
+
+
+@gluon.jit
+def with_bias(block, Bias, HAS_BIAS: gl.constexpr):
+    if HAS_BIAS:
+        block += per_channel(Bias)
+    return block
+
+
+@gluon.jit
+def start_linear(operands, weights, first):
+    """Start a worker's product with consecutive buffers of weights."""
+    total = new_sum(64, weights.shape[1])
+    for index in gl.static_range(len(operands)):
+        block = weights.index(first + index).permute((1, 0))
+        total = warpgroup_mma(operands[index], block, total, use_acc=index > 0, is_async=True)
+    return total
+
+
+@gluon.jit
+def streamed_linear(operands, weights, ring):
+    """A worker's product with the ring's next slots of weights, and the ring's new position."""
+    total, previous = new_sum(64, weights.shape[1]), ring
+    for index in gl.static_range(len(operands)):
+        ring.wait()
+        block = weights.index(ring.slot).permute((1, 0))
+        total = warpgroup_mma(operands[index], block, total, use_acc=index > 0, is_async=True)
+        if index > 0:
+            warpgroup_mma_wait(1, deps=[operands[index - 1]])
+            previous.release()
+        previous, ring = ring, ring.next()
+    total = warpgroup_mma_wait(0, deps=[total])
+    previous.release()
+    return total, ring
+
+
+@gluon.jit
+def load_weights(Matrix, ROWS: gl.constexpr, COLUMNS: gl.constexpr, GAP: gl.constexpr = 0):
+    """Copy a team's matrix to shared memory, skipping GAP rows after each 64."""
+    LAYOUT: gl.constexpr = rows_layout(gl.num_warps())
+    row = gl.arange(0, ROWS, layout=gl.SliceLayout(1, LAYOUT))[:, None]
+    column = gl.arange(0, COLUMNS, layout=gl.SliceLayout(0, LAYOUT))[None, :]
+    values = gl.load(Matrix + (row + row // 64 * GAP) * COLUMNS + column)
+    return gl.allocate_shared_memory(values.dtype, [ROWS, COLUMNS], SWIZZLED, values)
+
+
+@gluon.jit
+def hidden_zero(tile):
+    """Zero, which the compiler takes for a value that changes with each tile and is the same across a warp."""
+    return gl.inline_asm_elementwise(
+        "{ .reg .b32 z; shr.u32 z, $1, 31; shfl.sync.idx.b32 $0, z, 0, 31, -1; }", "=r,r", [tile], gl.int32, False, 1
+    )
+
+
+@gluon.jit
+def anew(buffer, zero):
+    """The same buffer. Otherwise the products' eighty address descriptors are made before the loop, and spill."""
+    return reinterpret(buffer, buffer.dtype, [1, buffer.shape[0], buffer.shape[1]], SWIZZLED).index(zero)
+
+
+@gluon.jit
+def transposed(buffer, zero):
+    return anew(buffer, zero).permute((1, 0))
+
+
+@gluon.jit
+def start_product(left, right):
+    return warpgroup_mma(left, right, new_sum(left.shape[0], right.shape[1]), use_acc=False, is_async=True)
+
+
+@gluon.jit
+def start_weight_gradient(total, gradient, inputs):
+    operand = gl.convert_layout(gradient, gl.DotOperandLayout(0, total.type.layout, 2), assert_trivial=True)
+    return warpgroup_mma(operand, inputs, total, is_async=True)
