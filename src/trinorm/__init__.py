@@ -1,6 +1,6 @@
 """Fused normalization and triangle-multiplication kernels for PyTorch."""
 
-from trinorm import compat, nn
+from trinorm import compat, nn, pickles
 from trinorm.ops.norm.api import add_layer_norm, add_rms_norm, layer_norm, layer_norm_transpose, rms_norm
 from trinorm.ops.triangle_multiply.api import triangle_multiply
 from trinorm.ops.triangle_multiply.weights import TriangleWeights
@@ -21,3 +21,7 @@ __all__ = [
     "triangle_multiply",
     "unpatch",
 ]
+
+pickles.publish("trinorm")
+pickles.publish("trinorm.nn")
+pickles.keep_released_names()

@@ -1,23 +1,26 @@
 """The triangle multiplicative update as a module."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from trinorm.nn.fused import FusedModule, check_sizes, initialize
 from trinorm.ops.triangle_multiply.api import triangle_multiply
 from trinorm.ops.triangle_multiply.checks import check_options
-from trinorm.ops.triangle_multiply.weights import NAMES, TriangleWeights
-
-_LAYERS = [name.removesuffix("_weight") for name in NAMES if name.endswith("_weight")]
-# The standard deviation of a unit normal distribution that is cut off at ±2.
-_TRUNCATED_STD = 0.87962566103423978
+from trinorm.ops.triangle_multiply.weights import TriangleWeights
 
 
-class TriangleMultiplication(torch.nn.Module):
+class TriangleMultiplication(FusedModule):
     """AlphaFold's triangle multiplicative update of a pair representation, `[..., N, N, dim]`.
 
     It returns the update alone, which starts as zero. The norms always have biases, and the linear maps have them with
-    `bias=True`. The other options are `triangle_multiply`'s. The submodules hold the parameters, and are not called.
+    `bias=True`. The other options are `triangle_multiply`'s.
     """
+
+    _norms = ("norm_in", "norm_out")
+    _linears = ("left", "right", "left_gate", "right_gate", "out", "out_gate")
+    _options = ("dim", "hidden_dim", "direction", "gate", "eps", "precision", "memory")
 
     def __init__(
         self,
@@ -35,9 +38,7 @@ class TriangleMultiplication(torch.nn.Module):
     ) -> None:
         super().__init__()
         hidden_dim = dim if hidden_dim is None else hidden_dim
-        for name, size in (("dim", dim), ("hidden_dim", hidden_dim)):
-            if not size >= 1:
-                raise ValueError(f"{name} is {size!r}, expected at least 1")
+        check_sizes(dim=dim, hidden_dim=hidden_dim)
         check_options(direction, gate, eps, precision, memory)
         self.dim, self.hidden_dim = dim, hidden_dim
         self.direction, self.gate, self.eps, self.precision, self.memory = direction, gate, eps, precision, memory
@@ -53,31 +54,23 @@ class TriangleMultiplication(torch.nn.Module):
         self.out_gate = linear(dim, hidden_dim if gate == "before" else dim)
         self.reset_parameters()
 
-    @torch.no_grad()
     def reset_parameters(self) -> None:
         """AlphaFold's: truncated LeCun normal projections, gates of zero weight and unit bias, and a zero output."""
         self.norm_in.reset_parameters()
         self.norm_out.reset_parameters()
-        std = self.dim**-0.5 / _TRUNCATED_STD
-        for layer in (self.left, self.right):
-            # Drawn in 16 bits, the tails would hold only a few distinct values.
-            values = torch.empty_like(layer.weight, dtype=torch.float32)
-            layer.weight.copy_(torch.nn.init.trunc_normal_(values, std=std, a=-2 * std, b=2 * std))
-        gates = (self.left_gate, self.right_gate, self.out_gate)
-        for layer in (*gates, self.out):
-            layer.weight.zero_()
-        for layer in (self.left, self.right, self.out, *gates):
-            if layer.bias is not None:
-                layer.bias.fill_(float(layer in gates))
+        initialize(self.left, variance=1)
+        initialize(self.right, variance=1)
+        initialize(self.out)
+        for layer in (self.left_gate, self.right_gate, self.out_gate):
+            initialize(layer, bias=1)
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
-        named = {}
-        for name in _LAYERS:
-            layer = getattr(self, name)
-            named[f"{name}_weight"], named[f"{name}_bias"] = layer.weight, layer.bias
+        return self._run(x, mask)
+
+    def _fused(self, weights: dict[str, Any], x: Tensor, mask: Tensor | None) -> Tensor:
         return triangle_multiply(
             x,
-            TriangleWeights(**named),
+            TriangleWeights(**weights),
             mask,
             direction=self.direction,
             gate=self.gate,
@@ -86,6 +79,19 @@ class TriangleMultiplication(torch.nn.Module):
             memory=self.memory,
         )
 
-    def extra_repr(self) -> str:
-        names = ("dim", "hidden_dim", "direction", "gate", "eps", "precision", "memory")
-        return ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
+    def _unfused(self, x: Tensor, mask: Tensor | None) -> Tensor:
+        z = self.norm_in(x)
+        a, b = self.left_gate(z).sigmoid() * self.left(z), self.right_gate(z).sigmoid() * self.right(z)
+        if mask is not None:
+            kept = mask.unsqueeze(-1).to(a.dtype)
+            a, b = a * kept, b * kept
+        equation = "...kih,...kjh->...ijh" if self.direction == "incoming" else "...ikh,...jkh->...ijh"
+        if a.dtype == torch.float16:
+            # The sum can pass fp16's range. It is scaled down, but only to where epsilon counts for nothing.
+            with torch.autocast(x.device.type, enabled=False):
+                total = torch.einsum(equation, a.float(), b.float())
+                total = (total / (total.detach().abs().amax(-1, keepdim=True) / 2**14).clamp_min(1)).half()
+        else:
+            total = torch.einsum(equation, a, b)
+        u, gate = self.norm_out(total), self.out_gate(z).sigmoid()
+        return self.out(gate * u) if self.gate == "before" else gate * self.out(u)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Iterable
 import torch
 from torch import nn
 
-from trinorm.nn.triangle import TriangleMultiplication
+from trinorm.nn.fused import FusedModule
 from trinorm.ops.triangle_multiply.checks import check_options
 from trinorm.patch import state
 from trinorm.patch.norm import claims_to_be_norm, is_shaped_like_norm, recognise_norm
@@ -57,7 +57,7 @@ def patch(
         verdict = "it is excluded" if module in excluded else _judge(module, recognise, verdicts)
         if isinstance(verdict, TriangleRecipe):
             verdict = _with_options(verdict, module, options)
-        if isinstance(verdict, TriangleRecipe) or isinstance(module, TriangleMultiplication):
+        if isinstance(verdict, TriangleRecipe) or isinstance(module, FusedModule):
             fused.update(module.children())
         if isinstance(verdict, Recipe):
             recipes[module], report.switched[name] = verdict, verdict.description
@@ -68,8 +68,8 @@ def patch(
     for module in model.modules():
         if module in recipes:
             switch(module, recipes[module])
-        elif isinstance(module, TriangleMultiplication) and module not in excluded:
-            override(module, options)
+        elif isinstance(module, FusedModule) and module not in excluded:
+            override(module, {name: value for name, value in options.items() if name in module._options})
         else:
             restore(module)
     return report

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from trinorm.nn.children import is_intercepted
 from trinorm.patch.switch import RECIPE, own_class
 
 _BOOKKEEPING = frozenset({*vars(nn.Module()), RECIPE, "_compiled_call_impl"})
@@ -29,17 +30,6 @@ def tensors(module: nn.Module) -> dict[str, Tensor]:
 
 def empty_parameters(module: nn.Module) -> tuple[str, ...]:
     return tuple(name for name, value in module._parameters.items() if value is None)
-
-
-def is_intercepted(module: nn.Module) -> bool:
-    """Whether calling the module does more than run its class's forward."""
-    return (
-        len(module._forward_hooks) > 0
-        or len(module._forward_pre_hooks) > 0
-        or len(module._backward_hooks) > 0
-        or len(module._backward_pre_hooks) > 0
-        or "forward" in module.__dict__
-    )
 
 
 def configuration(module: nn.Module) -> Hashable:

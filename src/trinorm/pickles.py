@@ -1,0 +1,23 @@
+"""What pickles name. New ones get public names, and those of the first release still find their private ones."""
+
+import sys
+import types
+from typing import Any
+
+
+def publish(package: str) -> None:
+    """Have the package's classes pickle under their public names, so that their files may move."""
+    module = sys.modules[package]
+    for name in module.__all__:
+        if isinstance(cls := getattr(module, name), type):
+            cls.__module__ = package
+
+
+def keep_released_names() -> None:
+    _alias("trinorm.triangle")
+    _alias("trinorm.triangle.weights", TriangleWeights=sys.modules["trinorm"].TriangleWeights)
+
+
+def _alias(name: str, **contents: Any) -> None:
+    sys.modules[name] = types.ModuleType(name)
+    vars(sys.modules[name]).update(contents)
