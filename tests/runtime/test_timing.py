@@ -1,38 +1,9 @@
-"""The timers' arithmetic, on a made-up clock, and what they can capture on a GPU."""
+"""What the timers can capture on a GPU."""
 
 import pytest
 import torch
 
 from trinorm.runtime import timing
-
-
-class Clock:
-    def __init__(self, *durations):
-        self.now, self.calls, self.durations = 0.0, 0, durations
-
-    def work(self):
-        self.now += self.durations[min(self.calls, len(self.durations) - 1)]
-        self.calls += 1
-
-    def perf_counter(self):
-        return self.now
-
-
-def run_on(clock, monkeypatch, **options):
-    monkeypatch.setattr(timing, "time", clock)
-    return timing.wall_time(clock.work, **options)
-
-
-def test_wall_time_leaves_out_the_warm_up_and_an_outlier(monkeypatch):
-    clock = Clock(30.0, *[1e-4] * 50, 0.5, 1e-4)
-    assert run_on(clock, monkeypatch) == pytest.approx(100)
-    assert 400 < clock.calls < 600
-
-
-def test_wall_time_calls_a_slow_function_once(monkeypatch):
-    clock = Clock(2.0)
-    assert run_on(clock, monkeypatch, warm_up=False) == pytest.approx(2e6)
-    assert clock.calls == 1
 
 
 @pytest.mark.gpu

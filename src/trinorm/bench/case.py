@@ -20,22 +20,32 @@ Speed-ups are those of the first contender. Names that start with "trinorm" are 
 raises, the run fails, whereas a peer only gets a note in its cell. Without a GPU, only ours and "eager" run.
 
 A call may run a backward pass, through `torch.autograd.grad`. Set-up and calls share the stream that is captured, so
-the forward pass may be in either. The first call's result is the one that is judged.
+the forward pass may be in either. The first call's result is the one that is judged. All contenders are set up and
+judged before any is timed.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 
 from trinorm.bench.report import Row
 
 Call = Callable[[], Any]
-Contender = Callable[[], Call]
 Clock = Literal["gpu", "wall"]
 # "quick" is a few cases for a GPU. "tiny" is for a CPU, where it must take a second or two.
 Scale = Literal["full", "quick", "tiny"]
+
+
+class Rehearsed(NamedTuple):
+    """For a call too long to repeat: a shorter one through the same kernels warms it up, and is judged in its place."""
+
+    rehearsal: Call
+    call: Call
+
+
+Contender = Callable[[], Call | Rehearsed]
 
 
 @dataclass(frozen=True)
@@ -78,6 +88,9 @@ class Suite:
     # The plots' horizontal axis, and a vertical one for each line of plots.
     axis: str = "N"
     plots: Sequence[Literal["time", "memory", "bandwidth"]] = ("time",)
+    # For a suite that spends its time compiling: the most GPU memory that a case needs. Its cases are then run once in
+    # as many processes as fit, before any is timed.
+    compile_ahead_bytes: int | None = None
 
 
 class Draw:

@@ -2,11 +2,13 @@
 
 import contextlib
 import functools
+import statistics
 from collections.abc import Iterator, Sequence
 
 import torch
 
-from trinorm.bench.case import Draw, Stage
+from trinorm.bench.case import Call, Draw, Stage
+from trinorm.bench.turns import GPU_ROUNDS, REPLAYS
 from trinorm.runtime.timing import gpu_time
 
 # Beyond this, a copy's time is in proportion to its size.
@@ -40,11 +42,17 @@ def _copy_time(moved_bytes: int, device: torch.device) -> float:
     source = Draw(device).normal(max(1, moved_bytes // 8))
     target = torch.empty_like(source)
     # The first is the driver's copy and the second a kernel. Either can be the faster.
-    return min(gpu_time(lambda: target.copy_(source)), gpu_time(lambda: torch.neg(source, out=target)))
+    return _least_time(lambda: target.copy_(source), lambda: torch.neg(source, out=target))
 
 
 @functools.cache
 def _flops_per_microsecond(dtype: torch.dtype, device: torch.device) -> float:
     left, right = Draw(device).normal(2, _MATRIX_SIZE, _MATRIX_SIZE, dtype=dtype)
     with tf32(True):
-        return 2 * _MATRIX_SIZE**3 / gpu_time(lambda: left @ right.T)
+        return 2 * _MATRIX_SIZE**3 / _least_time(lambda: left @ right.T)
+
+
+def _least_time(*calls: Call) -> float:
+    """The time of the fastest of these, taken as a contender's is."""
+    rounds = [[gpu_time(call, replays=REPLAYS) for call in calls] for _ in range(GPU_ROUNDS)]
+    return min(map(statistics.median, zip(*rounds, strict=True)))

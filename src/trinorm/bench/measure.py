@@ -3,15 +3,16 @@
 import contextlib
 import gc
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 
-from trinorm.bench.case import Call, Case, Clock, Contest
+from trinorm.bench.case import Call, Case, Contender, Contest, Rehearsed
 from trinorm.bench.limits import limit_time
 from trinorm.bench.report import Cell, Row
-from trinorm.runtime.timing import capturable_stream, gpu_time, wall_time
+from trinorm.bench.turns import Entrant, time_on_gpu, time_on_wall
+from trinorm.runtime.timing import capturable_stream, wall_time
 
 
 def measure(case: Case, device: torch.device, announce: Callable[[str], None] = lambda contender: None) -> Row:
@@ -19,41 +20,44 @@ def measure(case: Case, device: torch.device, announce: Callable[[str], None] = 
     row = Row(case.name, [], None, sum(stage.bytes for stage in case.stages), case.point, case.pair_tensor)
     on_gpu = device.type == "cuda"
     preparation = Cell("trinorm")
-    with capturable_stream() if on_gpu else contextlib.nullcontext(), _noting_failure(preparation):
+    with capturable_stream() if on_gpu else contextlib.nullcontext(), preparation.noting_failure():
         if on_gpu and case.stages and case.clocks:
             row.limit_us = limit_time(case.stages, device)
         # Otherwise a small input could settle in a large cached block, and crowd out the largest cases.
         torch.cuda.empty_cache()
         contest = case.build(device)
+        entrants: list[Entrant] = []
         for name, contender in contest.contenders.items():
             cell = Cell(name)
             if on_gpu or cell.is_ours or name == "eager":
                 announce(name)
                 row.cells.append(cell)
-                with _noting_failure(cell):
-                    _check_and_time(cell, contender(), contest, case.clocks, on_gpu)
+                with cell.noting_failure():
+                    entrants += _qualified(cell, contender, contest, on_gpu)
+        if entrants and "gpu" in case.clocks and on_gpu:
+            time_on_gpu(entrants)
+        if entrants and ("wall" in case.clocks or (case.clocks and not on_gpu)):
+            time_on_wall(entrants)
     if preparation.status != "ok":
         preparation.note = f"while preparing the case: {preparation.note or preparation.status}"
         row.cells.append(preparation)
     return row
 
 
-def _check_and_time(cell: Cell, call: Call, contest: Contest, clocks: Sequence[Clock], on_gpu: bool) -> None:
-    errors = contest.errors(call())
+def _qualified(cell: Cell, contender: Contender, contest: Contest, on_gpu: bool) -> list[Entrant]:
+    """The contender, ready to be timed, or nothing if its result is wrong."""
+    offered = contender()
+    judged, call = offered if isinstance(offered, Rehearsed) else (offered, offered)
+    errors = contest.errors(judged())
     cell.errors = {name: error if math.isfinite(error) else None for name, error in errors.items()}
     if wrong := [f"{name} {error:.1e}" for name, error in errors.items() if not error <= contest.tolerance]:
         cell.status, cell.note = "wrong", f"error above {contest.tolerance:g} in {', '.join(wrong)}"
-        return
-    if on_gpu:
-        # A second call, because the first also allocates workspaces and whatever a peer needs to tune itself.
-        cell.peak_bytes, cell.kept_bytes = _memory_of(call)
-    if "wall" in clocks or (clocks and not on_gpu):
-        cell.wall_us = wall_time(call, warm_up=False)
-    if "gpu" in clocks and on_gpu:
-        cell.gpu_us = gpu_time(call, warm_up=False)
+        return []
+    # A second call, because the first also allocates workspaces and whatever a peer needs to tune itself.
+    return [Entrant(cell, call, _time_with_memory(cell, call) if on_gpu else wall_time(call))]
 
 
-def _memory_of(call: Call) -> tuple[int, int | None]:
+def _time_with_memory(cell: Cell, call: Call) -> float:
     def requested(statistic: str) -> int:
         # Not "allocated", which counts the slack in whichever cached blocks happen to be reused.
         return int(torch.cuda.memory_stats()[f"requested_bytes.all.{statistic}"])
@@ -62,19 +66,18 @@ def _memory_of(call: Call) -> tuple[int, int | None]:
     gc.collect(1)
     torch.cuda.reset_peak_memory_stats()
     before = requested("current")
-    results = [leaf for leaf in tree_leaves(call()) if isinstance(leaf, torch.Tensor)]
-    kept = requested("current") - before - sum(result.nbytes for result in results)
-    return requested("peak") - before, max(kept, 0) if any(result.grad_fn for result in results) else None
+    returned: list[Any] = []
+    microseconds = wall_time(lambda: returned.append(call()))
+    results = list(_tensors_in(returned))
+    cell.peak_bytes = requested("peak") - before
+    if any(result.grad_fn for result in results):
+        cell.kept_bytes = max(requested("current") - before - sum(result.nbytes for result in results), 0)
+    return microseconds
 
 
-@contextlib.contextmanager
-def _noting_failure(cell: Cell) -> Iterator[None]:
-    try:
-        yield
-    except torch.OutOfMemoryError:
-        cell.status = "out of memory"
-    except ModuleNotFoundError as error:
-        cell.status, cell.note = "missing", str(error)
-    except Exception as error:
-        first_line = str(error).strip().partition("\n")[0]
-        cell.status, cell.note = "failed", f"{type(error).__name__}: {first_line}"
+def _tensors_in(result: Any) -> Iterator[torch.Tensor]:
+    if isinstance(result, torch.Tensor):
+        yield result
+    elif isinstance(result, Mapping | list | tuple):
+        for member in result.values() if isinstance(result, Mapping) else result:
+            yield from _tensors_in(member)

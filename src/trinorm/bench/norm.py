@@ -195,4 +195,6 @@ def _summary(rows: Sequence[Row]) -> Iterator[str]:
         yield f"At its best, a peer takes {ratio:.3f}× trinorm's time ({peer} at {case})."
 
 
-SUITE = Suite("LayerNorm and RMSNorm in bf16", _cases, _summary, axis="width", plots=("bandwidth",))
+SUITE = Suite(
+    "LayerNorm and RMSNorm in bf16", _cases, _summary, axis="width", plots=("bandwidth",), compile_ahead_bytes=6 << 30
+)

@@ -4,13 +4,16 @@ import contextlib
 import dataclasses
 import json
 import platform
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from importlib import metadata
 from typing import Literal
 
 import torch
 
-_PACKAGES = ("trinorm", "torch", "triton", "cuequivariance-torch", "liger-kernel", "boltz", "transformers")
+from trinorm import __version__
+
+_PACKAGES = ("torch", "triton", "cuequivariance-torch", "liger-kernel", "boltz", "transformers")
 
 
 @dataclass
@@ -36,6 +39,18 @@ class Cell:
     @property
     def time(self) -> float | None:
         return self.gpu_us or self.wall_us
+
+    @contextlib.contextmanager
+    def noting_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except torch.OutOfMemoryError:
+            self.status = "out of memory"
+        except ModuleNotFoundError as error:
+            self.status, self.note = "missing", str(error)
+        except Exception as error:
+            first_line = str(error).strip().partition("\n")[0]
+            self.status, self.note = "failed", f"{type(error).__name__}: {first_line}"
 
 
 @dataclass
@@ -65,7 +80,7 @@ class Report:
 
     @classmethod
     def begin(cls, suite: str, device: torch.device) -> "Report":
-        versions = {"python": platform.python_version()}
+        versions = {"python": platform.python_version(), "trinorm": __version__}
         for package in _PACKAGES:
             with contextlib.suppress(metadata.PackageNotFoundError):
                 versions[package] = metadata.version(package)

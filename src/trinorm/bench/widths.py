@@ -28,4 +28,11 @@ def _summary(rows: Sequence[Row]) -> Iterator[str]:
         yield f"{title}: from {least:.1%} of a copy, at width {width}, to {most:.1%}."
 
 
-SUITE = Suite("The norms at every width, in bf16", _cases, _summary, axis="width", plots=("bandwidth",))
+SUITE = Suite(
+    "The norms at every width, in bf16",
+    _cases,
+    _summary,
+    axis="width",
+    plots=("bandwidth",),
+    compile_ahead_bytes=4 << 30,
+)

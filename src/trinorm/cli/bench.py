@@ -1,5 +1,6 @@
 """`trinorm bench`."""
 
+import contextlib
 import importlib.util
 import os
 from collections.abc import Iterator, Sequence
@@ -12,6 +13,7 @@ import typer
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
+from trinorm.bench.ahead import compiled_ahead, room_for_processes
 from trinorm.bench.case import Case, Scale
 from trinorm.bench.measure import measure
 from trinorm.bench.report import Report, Row
@@ -43,8 +45,9 @@ def bench(
     report = Report.begin(suite, device)
     interrupted = False
     try:
-        for row in _measure_with_progress(list(chosen.cases(scale)), device):
-            report.rows.append(row)
+        with _head_start(suite, scale, device):
+            for row in _measure_with_progress(list(chosen.cases(scale)), device):
+                report.rows.append(row)
     except KeyboardInterrupt:
         interrupted = True
     if json:
@@ -74,6 +77,15 @@ def _check_outputs(json: Path | None, plot: Path | None) -> None:
         raise typer.BadParameter(f"{plot} must end in .png, .svg or .pdf", param_hint="--plot")
     if json and plot and json.resolve() == plot.resolve():
         raise typer.BadParameter(f"--json and --plot both name {plot}")
+
+
+def _head_start(suite: str, scale: Scale, device: torch.device) -> contextlib.AbstractContextManager[None]:
+    bytes_each = load_suite(suite).compile_ahead_bytes
+    processes = room_for_processes(bytes_each) if bytes_each and device.type == "cuda" else 0
+    if processes < 2:
+        return contextlib.nullcontext()
+    typer.echo(f"Compiling in up to {processes} processes.", err=True)
+    return compiled_ahead(suite, scale, device, processes)
 
 
 def _measure_with_progress(cases: Sequence[Case], device: torch.device) -> Iterator[Row]:

@@ -50,20 +50,14 @@ def gpu_time(fn: Callable[[], object], *, replays: int = 15, seconds: float = 0.
         return statistics.median(_replay(graph, flush, max(3, min(replays, int(seconds * 1e6 / first)))))
 
 
-def wall_time(fn: Callable[[], object], *, seconds: float = 0.05, warm_up: bool = True) -> float:
-    """The time of one of many back-to-back calls, host work included: the median over five batches.
-
-    The batches take about `seconds` together. A function that takes over five times as long is timed once.
-    """
-    if warm_up:
+def wall_time(fn: Callable[[], object], calls: int = 1) -> float:
+    """The mean time of back-to-back calls, host work included, from an idle GPU to an idle GPU."""
+    _finish_queued_work()
+    start = time.perf_counter()
+    for _ in range(calls):
         fn()
-    first = _time_batch(fn, 1)
-    if first > 5 * seconds:
-        return first * 1e6
-    # One call alone pays for a synchronization, so a short batch gives a better estimate.
-    estimate = _time_batch(fn, 10) if first < seconds / 50 else first
-    calls = max(1, int(seconds / 5 / estimate))
-    return statistics.median(_time_batch(fn, calls) for _ in range(5)) * 1e6
+    _finish_queued_work()
+    return (time.perf_counter() - start) / calls * 1e6
 
 
 def _capture(fn: Callable[[], object]) -> torch.cuda.CUDAGraph:
@@ -102,15 +96,6 @@ def _replay(graph: torch.cuda.CUDAGraph, flush: torch.Tensor, count: int) -> lis
         end.record()
     torch.cuda.synchronize()
     return [start.elapsed_time(end) * 1e3 for start, end in events]
-
-
-def _time_batch(fn: Callable[[], object], calls: int) -> float:
-    _finish_queued_work()
-    start = time.perf_counter()
-    for _ in range(calls):
-        fn()
-    _finish_queued_work()
-    return (time.perf_counter() - start) / calls
 
 
 def _finish_queued_work() -> None:
