@@ -54,6 +54,8 @@ class Contest:
     # The error of each tensor in a call's result, by name. A contender with one above the tolerance is not timed.
     errors: Callable[[Any], Mapping[str, float]]
     tolerance: float
+    # For a call that times its own parts: their microseconds by name, from its result.
+    parts: Callable[[Any], Mapping[str, float]] = lambda result: {}
 
 
 @dataclass(frozen=True)

@@ -46,33 +46,50 @@ def measure(case: Case, device: torch.device, announce: Callable[[str], None] = 
 
 def _qualified(cell: Cell, contender: Contender, contest: Contest, on_gpu: bool) -> list[Entrant]:
     """The contender, ready to be timed, or nothing if its result is wrong."""
-    offered = contender()
+    offered, set_up_us = _timed(contender)
     judged, call = offered if isinstance(offered, Rehearsed) else (offered, offered)
-    errors = contest.errors(judged())
+    # What a rehearsal leaves allocated, such as a CUDA graph's buffers, belongs to the long call's peak.
+    before = _held_bytes() if on_gpu and isinstance(offered, Rehearsed) else None
+    result, first_call_us = _timed(judged)
+    errors, cell.first_us = contest.errors(result), set_up_us + first_call_us
+    del result
     cell.errors = {name: error if math.isfinite(error) else None for name, error in errors.items()}
     if wrong := [f"{name} {error:.1e}" for name, error in errors.items() if not error <= contest.tolerance]:
         cell.status, cell.note = "wrong", f"error above {contest.tolerance:g} in {', '.join(wrong)}"
         return []
     # A second call, because the first also allocates workspaces and whatever a peer needs to tune itself.
-    return [Entrant(cell, call, _time_with_memory(cell, call) if on_gpu else wall_time(call))]
+    result, microseconds = _timed_with_memory(cell, call, before) if on_gpu else _timed(call)
+    cell.parts_us = dict(contest.parts(result))
+    return [Entrant(cell, call, microseconds)]
 
 
-def _time_with_memory(cell: Cell, call: Call) -> float:
-    def requested(statistic: str) -> int:
-        # Not "allocated", which counts the slack in whichever cached blocks happen to be reused.
-        return int(torch.cuda.memory_stats()[f"requested_bytes.all.{statistic}"])
-
-    # Garbage that is collected during the call would be subtracted from its figures.
-    gc.collect(1)
-    torch.cuda.reset_peak_memory_stats()
-    before = requested("current")
+def _timed(call: Call) -> tuple[Any, float]:
     returned: list[Any] = []
     microseconds = wall_time(lambda: returned.append(call()))
-    results = list(_tensors_in(returned))
-    cell.peak_bytes = requested("peak") - before
-    if any(result.grad_fn for result in results):
-        cell.kept_bytes = max(requested("current") - before - sum(result.nbytes for result in results), 0)
-    return microseconds
+    return returned[0], microseconds
+
+
+def _timed_with_memory(cell: Cell, call: Call, before: int | None) -> tuple[Any, float]:
+    held = _held_bytes()
+    before = held if before is None else before
+    torch.cuda.reset_peak_memory_stats()
+    result, microseconds = _timed(call)
+    tensors = list(_tensors_in(result))
+    cell.peak_bytes = _requested_bytes("peak") - before
+    if any(tensor.grad_fn for tensor in tensors):
+        cell.kept_bytes = max(_requested_bytes("current") - before - sum(tensor.nbytes for tensor in tensors), 0)
+    return result, microseconds
+
+
+def _held_bytes() -> int:
+    # Garbage from the last call must not be freed during the next. A full collection would take longer than the timing.
+    gc.collect(1)
+    return _requested_bytes("current")
+
+
+def _requested_bytes(statistic: str) -> int:
+    # Not "allocated", which counts the slack in whichever cached blocks happen to be reused.
+    return int(torch.cuda.memory_stats()[f"requested_bytes.all.{statistic}"])
 
 
 def _tensors_in(result: Any) -> Iterator[torch.Tensor]:

@@ -22,7 +22,7 @@ _SPARE_COLOURS = ("C1", "C5", "C6", "C8", "C9")
 
 
 def plot(report: Report, suite: Suite, path: Path) -> None:
-    """Curves through the cases that are points of a sweep. Where none is, a bar for each time."""
+    """Curves through the cases that are points of a sweep. Where none is, a bar for each time, in parts if it has them."""
     names = dict.fromkeys(cell.contender for row in report.rows for cell in row.cells if cell.status == "ok")
     others = [name for name in names if name not in _COLOURS]
     spare = {name: _SPARE_COLOURS[index % len(_SPARE_COLOURS)] for index, name in enumerate(others)}
@@ -44,8 +44,11 @@ def plot(report: Report, suite: Suite, path: Path) -> None:
             figure.legend(handles=list(curves.values()), loc="outside lower center", ncols=3 * len(sweeps))
     else:
         timed = [row for row in report.rows if any(cell.time for cell in row.cells)]
-        figure = Figure(figsize=(9, 1.5 + 0.6 * len(timed)), layout="constrained")
-        _draw_bars(figure.subplots(), timed, colours)
+        figure = Figure(figsize=(9, 2 + 0.6 * len(timed)), layout="constrained")
+        if any(cell.parts_us for row in timed for cell in row.cells):
+            _draw_parts(figure.subplots(), timed)
+        else:
+            _draw_bars(figure.subplots(), timed, colours)
     figure.suptitle(f"{suite.title}\n{report.device}")
     figure.savefig(path, dpi=110)
 
@@ -74,6 +77,19 @@ def _draw_curves(axes: Any, sweep: dict[int, Row], quantity: str, colours: dict[
         axis.set_major_formatter(StrMethodFormatter("{x:g}"))
         axis.set_minor_formatter(NullFormatter())
     axes.grid(alpha=0.3)
+
+
+def _draw_parts(axes: Any, rows: Sequence[Row]) -> None:
+    bars = {f"{row.case}, {cell.contender}": cell.parts_us for row in rows for cell in row.cells[::-1] if cell.parts_us}
+    ends = [0.0] * len(bars)
+    for part in dict.fromkeys(part for parts in bars.values() for part in parts):
+        seconds = [parts.get(part, 0) / 1e6 for parts in bars.values()]
+        drawn = axes.barh(list(bars), seconds, left=ends, label=part)
+        ends = [end + more for end, more in zip(ends, seconds, strict=True)]
+    axes.bar_label(drawn, [f"{end:.1f} s" for end in ends], padding=3)
+    axes.set(xlabel="wall time (s)", xlim=(0, 1.1 * max(ends)))
+    axes.invert_yaxis()
+    axes.figure.legend(loc="outside lower center", ncols=5, frameon=False)
 
 
 def _draw_bars(axes: Any, rows: Sequence[Row], colours: dict[str, str]) -> None:

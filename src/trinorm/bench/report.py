@@ -27,6 +27,9 @@ class Cell:
     errors: dict[str, float | None] = field(default_factory=dict)
     gpu_us: float | None = None
     wall_us: float | None = None
+    parts_us: dict[str, float] = field(default_factory=dict)
+    # The wall time of the set-up and the first call, which compiles.
+    first_us: float | None = None
     # The most that a call allocates above its inputs, its result included.
     peak_bytes: int | None = None
     # What a call leaves allocated for its backward pass, its result excluded.

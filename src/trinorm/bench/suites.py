@@ -13,6 +13,8 @@ SUITES = (
     "norm",
     "widths",
     "models",
+    "prediction",
+    "diffusion",
     "sharded",
 )
 
