@@ -58,7 +58,7 @@ def own_random_state(device: torch.device) -> Any:
 
 
 @torch.no_grad()
-def randomized(model: nn.Module, draw: Draw) -> nn.Module:
+def randomized(model: nn.Module, draw: Draw) -> Any:
     """Output projections start at zero, which would hide any error. They stay the smaller ones."""
     for module in model.modules():
         if isinstance(module, nn.Linear):

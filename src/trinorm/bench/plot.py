@@ -22,7 +22,7 @@ _SPARE_COLOURS = ("C1", "C5", "C6", "C8", "C9")
 
 
 def plot(report: Report, suite: Suite, path: Path) -> None:
-    """Curves through the cases that are points of a sweep. Where none is, a bar for each time, in parts if it has them."""
+    """Curves through the cases that are points of a sweep. Where none is, a bar for each time, or for its parts."""
     names = dict.fromkeys(cell.contender for row in report.rows for cell in row.cells if cell.status == "ok")
     others = [name for name in names if name not in _COLOURS]
     spare = {name: _SPARE_COLOURS[index % len(_SPARE_COLOURS)] for index, name in enumerate(others)}
