@@ -16,6 +16,20 @@ def publish(package: str) -> None:
 def keep_released_names() -> None:
     _alias("trinorm.triangle")
     _alias("trinorm.triangle.weights", TriangleWeights=sys.modules["trinorm"].TriangleWeights)
+    _alias("trinorm.patch.norm", NormRecipe=_Recipe)
+    _alias("trinorm.patch.triangle", TriangleRecipe=_Recipe, Source=_Part, Snapshot=_Part, InPlace=_Part)
+
+
+class _Recipe(dict[str, Any]):
+    """Only its options are read: the module is probed again."""
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        self.update(fields)
+
+
+class _Part:
+    def __new__(cls, *fields: Any) -> "_Part":
+        return super().__new__(cls)
 
 
 def _alias(name: str, **contents: Any) -> None:

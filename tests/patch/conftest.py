@@ -1,4 +1,7 @@
 import pytest
+import torch
+from support.folding import LENGTH, WIDTH
+from support.patching import randomized, with_patched_copy
 
 
 @pytest.fixture(autouse=True)
@@ -6,3 +9,27 @@ def reference_on_cpu(isolated, monkeypatch, device):
     """An interpreted triangle takes seconds, so only the blocks under `kernels` pay for one."""
     if device.type == "cpu":
         monkeypatch.setenv("TRINORM_BACKEND", "torch")
+
+
+@pytest.fixture
+def z(device):
+    return torch.randn(2, LENGTH, LENGTH, WIDTH, device=device)
+
+
+@pytest.fixture
+def mask(device):
+    """Every row and column keeps a pair."""
+    return ((torch.rand(2, LENGTH, LENGTH, device=device) > 0.2) | torch.eye(LENGTH, device=device).bool()).float()
+
+
+@pytest.fixture
+def pair(device):
+    """A module with random weights, patched and not."""
+
+    def build(module):
+        module = randomized(module).to(device).eval()
+        patched, report = with_patched_copy(module)
+        assert report.switched and not report.skipped, report
+        return patched, module
+
+    return build

@@ -193,6 +193,24 @@ def test_the_report_prints_as_a_table():
     ]
 
 
+def test_the_report_follows_the_calls(model, x):
+    model.add_module("other", nn.GroupNorm(1, 4))
+    report = trinorm.patch(model)
+    assert report.summary().startswith("Ran fused: nothing")
+    with torch.no_grad():
+        model(x)
+        model.update.a.register_forward_hook(lambda *_: None)
+        model(x), model(x)
+        copy.deepcopy(model)(x)
+    assert report.fused == trinorm.patch(model).fused == {"update": 1, "norm": 3}
+    assert report.fell_back == {"update": {"its child a is hooked or offloaded": 2}}
+    assert report.summary().splitlines() == [
+        "Ran fused: layer_norm (3 calls), triangle_multiply (1 call)",
+        "Fell back: Update (2 calls): its child a is hooked or offloaded",
+        f"Skipped: GroupNorm (1 module): {report.skipped['other']}",
+    ]
+
+
 def test_one_probe_serves_each_class_and_configuration():
     calls = []
 
@@ -251,7 +269,15 @@ def test_transforms_and_tracers(model, x):
     patched, _ = with_patched_copy(model)
     assert_same(torch.vmap(patched)(x), model(x))
     assert_same(torch.fx.symbolic_trace(nn.Sequential(patched.norm))(x), model.norm(x))
-    assert_same(torch.export.export(patched, (x,)).module()(x), model(x))
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_only_a_strict_export_holds_the_operators(model, x, strict, monkeypatch):
+    patched, _ = with_patched_copy(model)
+    monkeypatch.delenv("TRINORM_BACKEND", raising=False)
+    program = torch.export.export(patched.requires_grad_(False), (x,), strict=strict)
+    assert any(str(node.target).startswith("trinorm.") for node in program.graph.nodes) == strict
+    assert_same(program.module()(x), model(x))
 
 
 @pytest.fixture

@@ -159,6 +159,15 @@ def test_results_keep_their_strides(name, device):
     assert patched(channels_first).stride() == norm(channels_first).stride()
 
 
+@pytest.mark.parametrize("name", ["LayerNorm", "RMSNorm"])
+def test_channels_last_input_gives_torchs_format(name, device):
+    patched, _ = with_patched_copy(norm := randomized(NORMS[name]()).to(device))
+    for shape, layout in [((2, 3, 5, 24), torch.channels_last), ((2, 3, 2, 5, 24), torch.channels_last_3d)]:
+        x = torch.randn(shape, device=device).contiguous(memory_format=layout)
+        assert patched(x).stride() == norm(x).stride()
+        assert_same(patched(x), norm(x))
+
+
 class Doubled(nn.Module):
     def forward(self, weight):
         return 2 * weight

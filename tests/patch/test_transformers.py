@@ -53,6 +53,29 @@ def test_a_training_step_with_query_and_key_norms(transformers, device, family):
     assert_same(*({name: p.grad for name, p in each.named_parameters()} for each in (patched, model)), 1e-4)
 
 
+@pytest.mark.parametrize("offloaded", ["cpu", "disk"])
+def test_a_model_loaded_with_a_device_map(transformers, device, tmp_path, offloaded):
+    pytest.importorskip("accelerate")
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "vocab_size": 16, "num_attention_heads": 2}
+    model = randomized(transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, num_hidden_layers=2)))
+    model.save_pretrained(tmp_path)
+    places = dict.fromkeys(["model.embed_tokens", "model.rotary_emb", "model.layers.0", "lm_head"], device.type)
+    places |= {"model.layers.1": offloaded, "model.norm": "disk"}
+    places = {name: 0 if place == "cuda" else place for name, place in places.items()}
+    spread = transformers.LlamaForCausalLM.from_pretrained(
+        tmp_path, device_map=places, offload_folder=tmp_path / "disk"
+    )
+    report, tokens = trinorm.patch(spread), torch.randint(16, (1, 5), device=device)
+    with torch.no_grad():
+        expected = model.to(device)(tokens).logits
+        with kernels("norm"):
+            assert_same(spread(tokens).logits, expected)
+        assert len(report.fused) == 5 and not report.skipped and spread.model.norm.weight.is_meta
+        trinorm.unpatch(spread)
+        with kernels():
+            assert_same(spread(tokens).logits, expected)
+
+
 def norm_classes(transformers):
     """Every module class with Norm in its name."""
     root = Path(transformers.__file__).parent

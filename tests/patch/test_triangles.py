@@ -47,6 +47,8 @@ LOOK_ALIKES = {
     "one side detached": lambda: variant(product=lambda m, a, b: Update.product(m, a, b.detach())),
     "mask as a switch": lambda: variant(masked=lambda m, side, mask: side * (mask[..., None] > 0)),
     "mask ignored": lambda: variant(masked=lambda m, side, mask: side),
+    "mask detached": lambda: variant(masked=lambda m, side, mask: side * mask.detach()[..., None]),
+    "another shape": lambda: variant(forward=lambda m, x, mask: Update.forward(m, x, mask)[None]),
     "adds its input": lambda: variant(forward=lambda m, x, mask: x + Update.forward(m, x, mask)),
     "dropout": lambda: variant(forward=lambda m, x, k: nn.functional.dropout(Update.forward(m, x, k), 0.1, m.training)),
     "RMSNorm": lambda: with_child("second_norm", nn.RMSNorm(8, 1e-5)),
@@ -85,7 +87,7 @@ def test_the_own_forward_runs_once_a_child_is_touched(x, device, name, patch_fir
     for each in (update, patched):
         INTERFERENCE[name](each)
     if not patch_first:
-        assert "" in trinorm.patch(patched, exclude=nn.LayerNorm).skipped
+        trinorm.patch(patched, exclude=nn.LayerNorm)
     with ours():
         assert_same(output_and_gradients(patched, x), output_and_gradients(update, x), 0)
 

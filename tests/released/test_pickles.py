@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support.patching import assert_same, kernels
+from support.patching import assert_same, kernels, ours
 
 import trinorm
 
@@ -27,6 +27,11 @@ def test_a_patched_model(load):
         assert_same(stored["model"](*stored["inputs"]), stored["result"])
     switched = trinorm.patch(stored["model"]).switched
     assert switched["first"] == switched["second"] == "triangle_multiply, outgoing, precision=ieee, memory=low"
+    assert names_of_ours(stored["model"]) == {"trinorm.patch.switch _new_switched"}
+    again = pickle.loads(pickle.dumps(stored["model"]))
+    with ours("norm", "triangle") as calls:
+        assert_same(again(*stored["inputs"]), stored["result"])
+    assert (calls[0][1]["precision"], calls[0][1]["memory"]) == ("ieee", "low")
 
 
 def test_modules_and_their_state_dict(load, device):

@@ -37,17 +37,31 @@ def kernels(*operations):
     )
 
 
+_CALLERS = {
+    "norm": ("norm", "layer_norm", "rms_norm"),
+    "triangle": ("triangle_multiply", "triangle_multiply"),
+}
+
+
 @contextlib.contextmanager
 def ours(*operations):
-    """Require that switched modules call exactly these operations ("norm", "triangle"). Yields the calls."""
+    """Require that switched modules call exactly these operations. Yields the calls."""
     calls = []
 
-    def spy(operation, name):
-        module = importlib.import_module(f"trinorm.patch.{operation}")
-        function = getattr(trinorm, name)
-        return mock.patch.object(module, name, lambda *a, **k: calls.append((operation, k)) or function(*a, **k))
+    def spy(operation, function):
+        def call(x, *args, **keywords):
+            # A probe passes a subclass.
+            if type(x) is torch.Tensor:
+                calls.append((operation, keywords))
+            return function(x, *args, **keywords)
 
-    with spy("norm", "layer_norm"), spy("norm", "rms_norm"), spy("triangle", "triangle_multiply"):
+        return call
+
+    with contextlib.ExitStack() as stack:
+        for operation, (file, *names) in _CALLERS.items():
+            module = importlib.import_module(f"trinorm.patch.recognisers.{file}")
+            for name in names:
+                stack.enter_context(mock.patch.object(module, name, spy(operation, getattr(module, name))))
         yield calls
     assert {operation for operation, _ in calls} == set(operations)
 

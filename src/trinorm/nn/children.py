@@ -34,17 +34,22 @@ def is_own_forward(module: nn.Module, function: Any) -> bool:
     )
 
 
+def wraps_own_forward(module: Any) -> bool:
+    """Whether the `forward` on the instance is Accelerate's hook around the class's, or what its removal leaves."""
+    is_accelerates = getattr(getattr(module.forward, "func", None), "__module__", None) == "accelerate.hooks"
+    return is_own_forward(module, vars(module).get("_old_forward") if is_accelerates else module.forward)
+
+
 def _forward_is_idle(module: Any, device: torch.device | None) -> bool:
-    """Accelerate's `device_map` wraps every forward, mostly just to move inputs, and leaves a bound one when undone."""
-    if is_own_forward(module, module.forward):
-        return True
+    """Accelerate's `device_map` wraps every forward, mostly just to move inputs."""
     hook: Any = vars(module).get("_hf_hook")
-    return (
-        (type(hook).__module__, type(hook).__name__) == ("accelerate.hooks", "AlignDevicesHook")
-        and getattr(getattr(module.forward, "func", None), "__module__", None) == "accelerate.hooks"
-        and is_own_forward(module, module._old_forward)
-        and not (hook.offload or hook.no_grad)
-        and (device is None or hook.execution_device is None or torch.device(hook.execution_device) == device)
+    return wraps_own_forward(module) and (
+        hook is None
+        or (
+            (type(hook).__module__, type(hook).__name__) == ("accelerate.hooks", "AlignDevicesHook")
+            and not (hook.offload or hook.no_grad)
+            and (device is None or hook.execution_device is None or torch.device(hook.execution_device) == device)
+        )
     )
 
 

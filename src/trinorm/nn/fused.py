@@ -47,7 +47,7 @@ class FusedModule(nn.Module):
     def _weights(self, device: torch.device | None) -> dict[str, Any] | None:
         if has_global_hooks():
             return None
-        weights = {}
+        weights: dict[str, Any] = {}
         for name in self._norms + self._linears:
             child = self._modules.get(name)
             if child is not None:

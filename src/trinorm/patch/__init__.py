@@ -1,4 +1,4 @@
-"""Switches the norm and triangle modules of an existing model to trinorm's kernels."""
+"""Switches the modules of an existing model to trinorm's kernels."""
 
 from trinorm.patch.api import patch, unpatch
 

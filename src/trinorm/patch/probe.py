@@ -3,31 +3,36 @@
 import contextlib
 import copy
 import textwrap
-import warnings
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import _disable_current_modes
 
 from trinorm.patch import state
-from trinorm.patch.switch import own_class
 from trinorm.runtime.tracing import PLAIN_TYPES
 
-Found = TypeVar("Found")
-Results = Sequence[Tensor | None]
+# A forward's arguments by name. The first is passed by position.
+Inputs = Mapping[str, Any]
+Definition = Callable[[nn.Module, Inputs], Any]
 
 
 class Unfit(Exception):
     """The reason why a module is left alone."""
 
 
+class _Results(NamedTuple):
+    outputs: list[Tensor | None]
+    gradients: list[Tensor | None]
+    random_state: Tensor
+
+
 class Probe:
     """Random tensors and stand-in modules on one device, drawn without the global random state."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, verdict: Callable[[nn.Module], Any] = lambda module: None) -> None:
         self.device = device
+        self.verdict = verdict  # another module's recipe, if it has one
         self._generator = torch.Generator().manual_seed(0)
 
     def normal(self, *shape: int) -> Tensor:
@@ -41,89 +46,166 @@ class Probe:
         scales = torch.logspace(*powers, count, dtype=torch.float32, device=self.device)
         return (rows * scales[:, None]).view(*leading, *shape)
 
+    def switches(self, *shape: int, square: bool = False) -> Tensor:
+        """Zeros and ones, with a one in each row, and if `square`, in each column."""
+        mask = (self.normal(*shape) > -0.3).float()
+        (mask.diagonal(0, -2, -1) if square else mask[..., 0]).fill_(1)
+        return mask
+
     def stand_in(self, module: nn.Module, dtype: torch.dtype | None = torch.float32) -> nn.Module:
-        """An unswitched twin with random tensors and no hooks. With `dtype=None`, each tensor keeps its own."""
-        twin = object.__new__(own_class(module))
+        """A twin with random tensors, and no switch, hook or adapter. With `dtype=None`, each tensor keeps its own."""
+        twin = object.__new__(state.own_class(module))
         nn.Module.__init__(twin)
         twin.training = module.training
         for name, value in state.attributes(module).items():
-            if name != "forward":
-                vars(twin)[name] = copy.copy(value) if isinstance(value, list | dict | set) else value
+            vars(twin)[name] = copy.copy(value) if isinstance(value, list | dict | set) else value
         twin._parameters.update(module._parameters)
         twin._buffers.update(module._buffers)
         for name, tensor in state.tensors(module).items():
-            values = self.normal(*tensor.shape) / (tensor.shape[-1] ** 0.5 if tensor.dim() == 2 else 1)
-            values = values.to(dtype if dtype and tensor.is_floating_point() else tensor.dtype)
+            with own_code("a stand-in"):
+                values = self.normal(*tensor.shape) / (tensor.shape[-1] ** 0.5 if tensor.dim() == 2 else 1)
+                values = values.to(dtype if dtype and tensor.is_floating_point() else tensor.dtype)
             if name in module._parameters:
                 twin._parameters[name] = nn.Parameter(values, requires_grad=values.is_floating_point())
             else:
                 (twin._buffers if name in module._buffers else vars(twin))[name] = values
-        for name, child in module._modules.items():
-            twin._modules[name] = None if child is None else self.stand_in(child, dtype)
+        twin._modules.update(module._modules)
+        twin._modules.update({name: self.stand_in(child, dtype) for name, child in state.children(module).items()})
         return twin
 
     def compare(
-        self,
-        twin: nn.Module,
-        x: Tensor,
-        others: Sequence[Tensor | None],
-        definition: Callable[[Tensor, nn.Module], Tensor],
-        tolerance: float,
+        self, twin: nn.Module, inputs: Inputs, definition: Definition, tolerance: float, *, calls_children: bool = False
     ) -> None:
-        """Require the twin's output and gradients to be the definition's, in training and in evaluation."""
-        upstream = self.normal(*x.shape)
+        """Require the definition's outputs, gradients and random draws of the twin, in training and in evaluation.
 
-        def results(function: Callable[[Tensor, nn.Module], Tensor], module: nn.Module, x: Tensor) -> Results:
-            x = x.detach().requires_grad_()
-            y = function(x, module)
-            with _own_code("the probe's backward pass"):
-                return y, *torch.autograd.grad(y, [x, *module.parameters()], upstream.to(y.dtype), allow_unused=True)
-
-        exact = results(definition, _widened(twin), x.double())
-        # Measuring the rounding allows for TF32, and for gradients that cancel.
-        limits = [max(tolerance, 8 * error(*pair)) for pair in zip(results(definition, twin, x), exact, strict=True)]
+        Every parameter's gradient is compared, and that of each input that requires one. A definition is evaluated in
+        float64, unless it `calls_children`: it then rounds as the twin does, and depends on the mode.
+        """
         for training in (True, False):
             for part in twin.modules():
                 part.training = training
-            before, random_state = _fingerprint(twin), self._random_state()
-            actual = results(lambda x, module: call(module, x, *others), twin, x)
+            if calls_children:
+                exact = rounded = self._results(definition, twin, inputs)
+            elif training:
+                exact = self._results(definition, _widened(twin), inputs, torch.float64)
+                rounded = self._results(definition, twin, inputs)
+            before = _fingerprint(twin)
+            actual = self._results(call, twin, inputs)
             if _fingerprint(twin) != before:
                 raise Unfit("its forward changes the module's state")
-            if not torch.equal(self._random_state(), random_state):
-                raise Unfit("its forward draws random numbers")
-            wrong = [not error(*pair) <= limit for *pair, limit in zip(actual, exact, limits, strict=True)]
-            if any(wrong):
-                what = "output differs" if wrong[0] else "gradients differ"
-                raise Unfit(f"its {what} from trinorm's in {'training' if training else 'evaluation'}")
+            if not torch.equal(actual.random_state, exact.random_state):
+                raise Unfit(f"its forward draws {'other ' * calls_children}random numbers")
+            for what, own, wide, narrow in (
+                ("output differs", actual.outputs, exact.outputs, rounded.outputs),
+                ("gradients differ", actual.gradients, exact.gradients, rounded.gradients),
+            ):
+                # Measuring the rounding allows for TF32, and for gradients that cancel.
+                limits = [max(tolerance, 8 * error(*pair)) for pair in zip(narrow, wide, strict=True)]
+                if not agree(own, wide, limits, error):
+                    raise Unfit(f"its {what} from trinorm's in {'training' if training else 'evaluation'}")
 
-    def _random_state(self) -> Tensor:
+    @contextlib.contextmanager
+    def seeded(self) -> Iterator[None]:
+        """The same global random numbers each time, and afterwards the caller's again."""
+        on_gpu = self.device.type == "cuda"
+        with torch.random.fork_rng([self.device] if on_gpu else []):
+            torch.default_generator.manual_seed(0)
+            if on_gpu:
+                torch.cuda.default_generators[self.device.index].manual_seed(0)
+            yield
+
+    def random_state(self) -> Tensor:
         on_gpu = [torch.cuda.get_rng_state(self.device)] if self.device.type == "cuda" else []
         return torch.cat([torch.get_rng_state(), *on_gpu])
 
+    def _results(
+        self, function: Definition, module: nn.Module, inputs: Inputs, dtype: torch.dtype = torch.float32
+    ) -> _Results:
+        inputs = {
+            name: value.detach().to(dtype, copy=True).requires_grad_(value.requires_grad)
+            if isinstance(value, Tensor)
+            else value
+            for name, value in inputs.items()
+        }
+        leaves = [value for value in inputs.values() if isinstance(value, Tensor) and value.requires_grad]
+        with self.seeded():
+            outputs = as_list(function(module, inputs))
+            random_state = self.random_state()
+        draws = Probe(self.device)
+        with own_code("the probe's backward pass"):
+            loss = sum((y * draws.normal(*y.shape)).sum() for y in outputs if y is not None)
+            parameters = [each for _, each in sorted(module.named_parameters()) if each.requires_grad]
+            gradients = torch.autograd.grad(loss, [*leaves, *parameters], materialize_grads=True)  # type: ignore[arg-type]
+        # As one row, because some, such as that of a bias before a softmax, are nothing but rounding.
+        joined = [torch.cat([each.flatten() for each in gradients[len(leaves) :]])] if parameters else []
+        return _Results(outputs, [*gradients[: len(leaves)], *joined], random_state)
 
-def call(twin: nn.Module, x: Tensor, *others: Any, **flags: Any) -> Tensor:
-    with _own_code(f"a probe of shape {tuple(x.shape)}"):
-        y = twin.forward(x, *others, **flags)
-    if not isinstance(y, Tensor) or y.shape != x.shape:
-        raise Unfit("it does not return one tensor of its input's shape")
+
+class _Opaque(Tensor):
+    """The operations answer a subclass that they do not know with their reference."""
+
+
+def by_reference(operation: Callable[..., Tensor], x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Call one of the public functions so that it compiles and launches nothing."""
+    return operation(x.as_subclass(_Opaque), *args, **kwargs).as_subclass(Tensor)
+
+
+def call(twin: nn.Module, inputs: Inputs) -> Any:
+    first, *others = inputs
+    shape = next(tuple(value.shape) for value in inputs.values() if isinstance(value, Tensor))
+    with own_code(f"a probe of shape {shape}"):
+        return twin.forward(inputs[first], **{name: inputs[name] for name in others})
+
+
+def call_for_tensor(twin: nn.Module, inputs: Inputs) -> Tensor:
+    """The inputs stay as they are."""
+    y = call(twin, copies(inputs))
+    if not isinstance(y, Tensor):
+        raise Unfit("it does not return one tensor")
     return y
 
 
+def copies(inputs: Inputs) -> dict[str, Any]:
+    return {name: value.clone() if isinstance(value, Tensor) else value for name, value in inputs.items()}
+
+
+def as_list(result: Any) -> list[Any]:
+    outputs = list(result) if isinstance(result, tuple) else [result]
+    if not all(each is None or isinstance(each, Tensor) for each in outputs):
+        raise Unfit("it returns something other than tensors")
+    return outputs
+
+
 @contextlib.contextmanager
-def _own_code(what: str) -> Iterator[None]:
+def own_code(what: str) -> Iterator[None]:
     """Code that was written for other inputs may raise anything."""
     try:
         yield
+    except Unfit:
+        raise
     except Exception as error:
         message = textwrap.shorten(f"{type(error).__name__}: {error}", 100)
         raise Unfit(f"it fails on {what}: {message}") from error
 
 
 def error(actual: Tensor | None, exact: Tensor | None) -> float:
-    """The largest relative error of a row, since a probe's rows differ in scale. None is a gradient not taken."""
-    if actual is None or exact is None:
+    """The largest relative error of a row, since a probe's rows differ in scale."""
+    if actual is None or exact is None or actual.shape != exact.shape:
         return 0.0 if actual is exact else float("inf")
-    return float(((actual.detach() - exact.detach()).norm(dim=-1) / exact.detach().norm(dim=-1).clamp_min(1e-30)).max())
+    difference, size = (actual.detach().double() - exact.detach()).norm(dim=-1), exact.detach().double().norm(dim=-1)
+    return float((difference / size.clamp_min(1e-30)).max())
+
+
+def overall_error(actual: Tensor | None, exact: Tensor | None) -> float:
+    if actual is None or exact is None or actual.shape != exact.shape:
+        return error(actual, exact)
+    return error(actual.flatten(), exact.flatten())
+
+
+def agree(actual: Any, exact: Any, limits: Sequence[float], measure: Callable[[Any, Any], float]) -> bool:
+    return len(actual) == len(exact) and all(
+        measure(*pair) <= limit for *pair, limit in zip(actual, exact, limits, strict=True)
+    )
 
 
 def require_dense_tensors(module: nn.Module, owner: str = "its") -> None:
@@ -133,39 +215,13 @@ def require_dense_tensors(module: nn.Module, owner: str = "its") -> None:
             raise Unfit(f"{owner} {name} is a {type(tensor).__name__}, not a plain tensor")
 
 
-def examine(module: nn.Module, recognise: Callable[[nn.Module, Probe], Found]) -> Found:
-    """Run `recognise` where the module's forward works, whatever modes the caller is in, and leave no trace."""
-    device = next((tensor.device for tensor in module.parameters() if tensor.is_cuda), torch.device("cpu"))
-    try:
-        return _examine_on(device, module, recognise)
-    except Unfit as unfit:
-        # Protenix's LayerNorm runs only on a GPU, and its model may not have moved there yet.
-        if device.type == "cuda" or "cuda" not in str(unfit.__cause__).lower() or not torch.cuda.is_available():
-            raise
-    return _examine_on(torch.device("cuda", torch.cuda.current_device()), module, recognise)
-
-
-def _examine_on(device: torch.device, module: nn.Module, recognise: Callable[[nn.Module, Probe], Found]) -> Found:
-    with (
-        _disable_current_modes(),
-        torch.random.fork_rng([device] if device.type == "cuda" else []),
-        torch.inference_mode(False),
-        torch.enable_grad(),
-        torch.autocast(device.type, enabled=False),
-        device,
-        warnings.catch_warnings(),
-    ):
-        warnings.simplefilter("ignore")
-        return recognise(module, Probe(device))
-
-
 def _widened(twin: nn.Module) -> nn.Module:
     """The twin's tensors in float64, under the same names."""
     wide = nn.Module()
     for name, tensor in state.tensors(twin).items():
         values = tensor.detach().double()
-        setattr(wide, name, nn.Parameter(values) if name in twin._parameters else values)
-    for name, child in twin.named_children():
+        setattr(wide, name, nn.Parameter(values, tensor.requires_grad) if name in twin._parameters else values)
+    for name, child in state.children(twin).items():
         wide.add_module(name, _widened(child))
     return wide
 

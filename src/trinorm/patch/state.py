@@ -1,15 +1,49 @@
-"""What a module holds that its forward may depend on."""
+"""What a module holds that its forward may depend on, and what `patch` keeps on it."""
 
-from collections.abc import Hashable
+import copy
+from collections import Counter
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from trinorm.nn.children import is_intercepted
-from trinorm.patch.switch import RECIPE, own_class
+from trinorm.nn.children import unadapted
 
-_BOOKKEEPING = frozenset({*vars(nn.Module()), RECIPE, "_compiled_call_impl"})
+RECIPE, OPTIONS, CALLS = "_trinorm_recipe", "_trinorm_options", "_trinorm_calls"
+FUSED = ""  # the outcome of a call that had no reason to fall back
+
+_WRAPPING = ("forward", "_compiled_call_impl", "_old_forward", "_hf_hook")
+_BOOKKEEPING = frozenset({*vars(nn.Module()), *_WRAPPING, RECIPE, OPTIONS, CALLS})
+
+
+def recipe_of(module: nn.Module) -> Any:
+    return module.__dict__.get(RECIPE)
+
+
+def options_of(module: nn.Module) -> dict[str, str]:
+    return module.__dict__.get(OPTIONS, {})
+
+
+def calls_of(module: nn.Module) -> Counter[str]:
+    """How often a switched module ran fused, and how often each reason made it fall back."""
+    return module.__dict__[CALLS]
+
+
+def own_class(module: nn.Module) -> Any:
+    current = type(module)
+    return current.__bases__[0] if RECIPE in current.__dict__ else current
+
+
+def children(module: nn.Module) -> dict[str, nn.Module]:
+    """An adapter counts as the layer that it wraps, since it may come and go after `patch`."""
+    return {name: unadapted(child) for name, child in module._modules.items() if child is not None}
+
+
+def descendants(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+    for name, child in children(module).items():
+        yield prefix + name, child
+        yield from descendants(child, f"{prefix}{name}.")
 
 
 def attributes(module: nn.Module) -> dict[str, Any]:
@@ -19,8 +53,12 @@ def attributes(module: nn.Module) -> dict[str, Any]:
 
 def settings(module: nn.Module) -> dict[str, Any]:
     """The attributes that are plain values, such as an epsilon or a direction."""
-    # Models change their chunk sizes from one input to the next, and no result depends on them.
-    return {name: value for name, value in attributes(module).items() if _is_plain(value) and "chunk" not in name}
+    # Models change their chunk sizes and checkpointing from one input to the next, and no result depends on them.
+    return {
+        name: copy.copy(value)
+        for name, value in attributes(module).items()
+        if _is_plain(value) and "chunk" not in name and "checkpointing" not in name
+    }
 
 
 def tensors(module: nn.Module) -> dict[str, Tensor]:
@@ -37,7 +75,6 @@ def configuration(module: nn.Module) -> Hashable:
     held = tensors(module)
     return (
         own_class(module),
-        is_intercepted(module),
         empty_parameters(module),
         tuple(
             (name, type(tensor), None if nn.parameter.is_lazy(tensor) else tensor.shape)
@@ -48,11 +85,11 @@ def configuration(module: nn.Module) -> Hashable:
             for name, value in attributes(module).items()
             if name not in held
         ),
-        tuple((name, configuration(child)) for name, child in module.named_children()),
+        tuple((name, configuration(child)) for name, child in children(module).items()),
     )
 
 
 def _is_plain(value: Any) -> bool:
-    if isinstance(value, tuple):
+    if isinstance(value, tuple | list):
         return all(map(_is_plain, value))
     return value is None or isinstance(value, bool | int | float | str | torch.dtype)

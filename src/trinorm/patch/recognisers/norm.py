@@ -1,4 +1,4 @@
-"""Recognises LayerNorm and RMSNorm modules, and runs them on trinorm's kernels."""
+"""LayerNorm and RMSNorm over the trailing dimensions."""
 
 import dataclasses
 import inspect
@@ -12,12 +12,19 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from trinorm.ops.norm import reference
 from trinorm.ops.norm.api import layer_norm, rms_norm
-from trinorm.ops.norm.formula import Formula
 from trinorm.patch import state
-from trinorm.patch.probe import Probe, Unfit, call, error, require_dense_tensors
-from trinorm.patch.recipe import Kind, Recipe, autocast_dtype
+from trinorm.patch.probe import Inputs, Probe, Unfit, by_reference, call_for_tensor, error, require_dense_tensors
+from trinorm.patch.recipe import (
+    CHANGED,
+    NOT_PLAIN,
+    OTHER_RESULT,
+    OTHER_SHAPES,
+    Kind,
+    Recipe,
+    Recogniser,
+    autocast_dtype,
+)
 from trinorm.runtime.tracing import PLAIN_TYPES
 
 # Unbiased variance, the nearest look-alike, is off by 1 / (2 * width).
@@ -36,6 +43,7 @@ class Manner(NamedTuple):
     out_dtype: torch.dtype
     eps: float
     keeps_strides: bool  # element-wise code keeps its input's order in memory, and its callers may `view` the result
+    keeps_channels_last: bool
 
 
 @dataclass(frozen=True)
@@ -54,10 +62,13 @@ class NormRecipe(Recipe):
     def description(self) -> str:
         return ("layer_norm" if self.center else "rms_norm") + (", 1 + weight" if self.weight_offset else "")
 
-    def run(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
-        # The compiler fuses the module's own code with the residual sum and the casts around it.
-        if is_compiling() or len(args) + len(kwargs) != 1 or not self.settings.items() <= module.__dict__.items():
-            return None
+    def run(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | str:
+        if is_compiling():
+            return "the compiler fuses its code with the residual sum and the casts around it"
+        if len(args) + len(kwargs) != 1:
+            return "the call does not fit its signature"
+        if not self.settings.items() <= module.__dict__.items():
+            return CHANGED
         x: Any = args[0] if args else kwargs.get(self.input_name)
         # Attribute look-up on a module costs as much as the rest of this function.
         parameters = module._parameters
@@ -68,15 +79,15 @@ class NormRecipe(Recipe):
         if bias is None and self.bias:
             bias = getattr(module, self.bias)
         if x is None or type(x) not in PLAIN_TYPES or type(weight) not in PLAIN_TYPES or type(bias) not in PLAIN_TYPES:
-            return None
+            return NOT_PLAIN
         for name in self.empty_parameters:
             if parameters.get(name) is not None:
-                return None
+                return CHANGED
         if x.is_nested:
-            return None
+            return NOT_PLAIN
         shape = self.shape or x.shape[-1:]
         if not shape or x.shape[-len(shape) :] != shape:
-            return None
+            return OTHER_SHAPES
 
         kind = (
             x.device,
@@ -86,57 +97,58 @@ class NormRecipe(Recipe):
             None if bias is None else bias.dtype,
         )
         manner = self.manners.get(kind) or self.manner(module, kind)
-        if manner is None:
-            return None
-        if not manner.keeps_strides or x.is_contiguous():
+        if type(manner) is str:
+            return manner
+        if x.is_contiguous():
             return self._launch(x, shape, weight, bias, manner)
         order = sorted(range(x.dim()), key=x.stride, reverse=True)
-        if order[-len(shape) :] != list(range(x.dim() - len(shape), x.dim())):
-            return None
+        is_innermost = order[-len(shape) :] == list(range(x.dim() - len(shape), x.dim()))
+        if not is_innermost and (manner.keeps_strides or (manner.keeps_channels_last and x.dim() > 3)):
+            return "its result keeps an order in memory that the kernels do not write"
+        if not manner.keeps_strides:
+            return self._launch(x, shape, weight, bias, manner)
         return self._launch(x.permute(order), shape, weight, bias, manner).movedim(list(range(x.dim())), order)
 
-    def define(self, x: Tensor, module: nn.Module) -> Tensor:
-        """The result by the reference, in the dtype of `x`."""
-        dims = len(self.shape) if self.shape else 1
-        axis = x.dim() - dims
-        eps = torch.finfo(torch.float32).eps if self.eps is None else self.eps
-        weight, bias = (None if name is None else getattr(module, name) for name in (self.weight, self.bias))
-        formula = Formula(dims, axis, axis, self.center, eps, self.weight_offset, x.dtype, None)
-        return reference.norm(x, None, weight, bias, formula)[0]
+    def define(self, twin: nn.Module, inputs: Inputs) -> Tensor:
+        """The result by the reference, in the dtype of the input."""
+        x = inputs[self.input_name]
+        weight, bias = (None if name is None else getattr(twin, name) for name in (self.weight, self.bias))
+        manner = Manner(x.dtype, torch.finfo(torch.float32).eps if self.eps is None else self.eps, False, False)
+        return by_reference(self._launch, x, self.shape or x.shape[-1:], weight, bias, manner)
 
     def _launch(self, x: Tensor, shape: Any, weight: Tensor | None, bias: Tensor | None, manner: Manner) -> Tensor:
-        out_dtype, eps, _ = manner
+        out_dtype, eps, _, _ = manner
         if self.center:
             return layer_norm(x, shape, weight, bias, eps, weight_offset=self.weight_offset, out_dtype=out_dtype)
         return rms_norm(x, shape, weight, eps, weight_offset=self.weight_offset, out_dtype=out_dtype)
 
-    def observe(self, module: nn.Module, kind: Kind) -> Manner | None:
-        device, _, dtype, *_ = kind
-        if not dtype.is_floating_point:
-            return None
-        probe = Probe(device)
+    def observe(self, module: nn.Module, kind: Kind) -> Manner | str:
+        device, _, dtype, *weight_dtypes = kind
+        if not all(each is None or (each.is_floating_point and each.itemsize > 1) for each in (dtype, *weight_dtypes)):
+            return "an input or a weight is not a float of 16 bits or more"
+        probe, shape = Probe(device), self.shape or _FREE_WIDTHS[:1]
         twin = probe.stand_in(module, None)
-        powers = (-4, 0.5) if dtype == torch.float16 else (-7, 3)
-        x = probe.rows((4, 6), self.shape or _FREE_WIDTHS[:1], powers).to(dtype).transpose(0, 1)
+        x = probe.rows((4, 6), shape, (-4, 0.5) if dtype == torch.float16 else (-7, 3)).to(dtype).transpose(0, 1)
+        image = probe.rows((2, 2, 2)[: max(4 - len(shape), 1)], shape).to(dtype)
+        image = image.movedim(1, -1).contiguous().movedim(-1, 1)
         try:
-            y = call(twin, x.clone())
-        except Unfit:
-            return None
+            y, y_image = (call_for_tensor(twin, {self.input_name: each}) for each in (x, image))
+        except Unfit as unfit:
+            return str(unfit)
         limit = max(_TOLERANCE, *(2 * torch.finfo(tensor.dtype).eps for tensor in (x, y, *twin.parameters())))
         by_dtype = (torch.finfo(dtype).eps, torch.finfo(torch.float32).eps)
         for eps in by_dtype if self.eps is None else (self.eps,):
-            if error(y, dataclasses.replace(self, eps=eps).define(x.double(), twin)) <= limit:
-                return Manner(y.dtype, eps, not y.is_contiguous())
-        return None
+            if error(y, dataclasses.replace(self, eps=eps).define(twin, {self.input_name: x.double()})) <= limit:
+                return Manner(y.dtype, eps, not y.is_contiguous(), not y_image.is_contiguous())
+        return OTHER_RESULT
 
 
-def claims_to_be_norm(module: nn.Module) -> bool:
-    """Whether a reader of the report expects this module in it."""
+def _is_expected(module: nn.Module) -> bool:
     has_epsilon = not module._modules and any(re.search("(^|_)eps", name) for name in state.settings(module))
     return has_epsilon or re.search("Norm(?![a-z])", type(module).__name__) is not None
 
 
-def is_shaped_like_norm(module: nn.Module) -> bool:
+def _is_shaped_like(module: nn.Module) -> bool:
     held = state.tensors(module).values()
     return not module._modules and len(held) in (1, 2) and all(tensor.dim() == 1 for tensor in held)
 
@@ -167,13 +179,13 @@ def _recognise_over(shape: tuple[int, ...] | None, twin: nn.Module, probe: Probe
     row_shapes = [shape] if shape else [(width,) for width in _FREE_WIDTHS]
     x = probe.rows(_LEADING_SHAPES[1], row_shapes[0])
     with torch.no_grad():
-        y = call(twin.eval(), x.clone())
+        y, wide = call_for_tensor(twin.eval(), {input_name: x}), {input_name: x.double()}
         guesses = _guesses(twin, shape, input_name)
-        recipe = next((guess for guess in guesses if error(y, guess.define(x.double(), twin)) <= _TOLERANCE), None)
+        recipe = next((guess for guess in guesses if error(y, guess.define(twin, wide)) <= _TOLERANCE), None)
     if recipe is None:
         raise Unfit("it computes neither LayerNorm nor RMSNorm over the trailing dimensions")
     for leading, row_shape in itertools.product(_LEADING_SHAPES, row_shapes):
-        probe.compare(twin, probe.rows(leading, row_shape), (), recipe.define, _TOLERANCE)
+        probe.compare(twin, {input_name: probe.rows(leading, row_shape).requires_grad_()}, recipe.define, _TOLERANCE)
     return recipe
 
 
@@ -204,3 +216,6 @@ def _guesses(twin: nn.Module, shape: tuple[int, ...] | None, input_name: str) ->
             yield NormRecipe(
                 center, shape, weight, bias, offset, eps, input_name, settings, state.empty_parameters(twin)
             )
+
+
+RECOGNISER = Recogniser(_is_shaped_like, _is_expected, recognise_norm)
