@@ -26,6 +26,9 @@ def isolated(monkeypatch, tmp_path_factory):
     for name in ("TRINORM_BACKEND", "TRINORM_TUNING", "TRINORM_IGNORE_CACHE"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("TRINORM_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "tuning-cache"))
+    yield
+    # They may hold what a test replaced.
+    importlib.import_module("trinorm.runtime.cache").forget_plans()
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """Every kernel compiles for every target: the interpreter accepts what the compiler rejects, and cannot run Gluon."""
 
+import ast
 import json
 import os
 import subprocess
@@ -8,6 +9,8 @@ from pathlib import Path
 
 import pytest
 from support.targets import TARGETS
+
+import trinorm
 
 # `make test` puts Triton 3.6.0 and the newest release here. Without them, the installed one is tried.
 TRITONS = {folder.name: [str(folder)] for folder in sorted(Path(sys.prefix).glob("tritons/*"))} or {"installed": []}
@@ -24,16 +27,31 @@ def test_kernels_compile_and_fit(release, arch):
     header, *launches = (json.loads(line) for line in done.stdout.splitlines() if line.startswith('{"'))
     for folder in TRITONS[release]:
         assert Path(folder, f"triton-{header['triton']}.dist-info").exists(), "another Triton was imported"
-    faults = [f"{launch['case']}: {fault}" for launch in launches if (fault := fault_of(launch, TARGETS[arch]))]
+    faults = [f"{launch['settings']}: {fault}" for launch in launches if (fault := fault_of(launch, TARGETS[arch]))]
     if faults:
         pytest.fail("\n".join(faults), pytrace=False)
-    assert launches
-    assert not set(header["entry_points"]) - {launch["kernel"] for launch in launches}, "no trial launches these"
+    expected = {name for name in entry_points() if arch == "sm_90" or ".hopper." not in name}
+    assert {launch["kernel"] for launch in launches} == expected, "some kernel is in no case of the registry"
+    assert arch != "sm_90" or any("hinted" in launch for launch in launches)
+
+
+def entry_points():
+    """The jit functions that no other one mentions."""
+    source, functions, mentioned = Path(trinorm.__file__).parent, {}, set()
+    for path in [*source.glob("ops/**/*.py"), *source.glob("blocks/**/*.py")]:
+        tree, module = ast.parse(path.read_text()), ".".join(path.relative_to(source.parent).with_suffix("").parts)
+        for node in ast.walk(tree):
+            if isinstance(node, ast.FunctionDef) and any(".jit" in ast.unparse(each) for each in node.decorator_list):
+                mentioned |= {name.id for name in ast.walk(node) if isinstance(name, ast.Name)}
+                functions |= {f"{module}.{node.name}": node.name} if node in tree.body else {}
+    return {full_name for full_name, name in functions.items() if name not in mentioned}
 
 
 def fault_of(launch, facts):
     if "error" in launch:
-        return launch["error"]
+        return f"{launch['kernel']}: {launch['error']}"
+    if launch.get("hinted") is False:
+        return f"{launch['kernel']} lost its L2 hints on the way to machine code"
     if launch["shared"] > facts.shared_memory:
         return f"{launch['kernel']} needs {launch['shared']} bytes of shared memory, of {facts.shared_memory}"
     if launch["spilled"]:

@@ -1,6 +1,7 @@
 """Fused normalization and triangle-multiplication kernels for PyTorch."""
 
 from trinorm import compat, nn, pickles
+from trinorm.ops import released as _released  # noqa: F401
 from trinorm.ops.norm.api import add_layer_norm, add_rms_norm, layer_norm, layer_norm_transpose, rms_norm
 from trinorm.ops.triangle_multiply.api import triangle_multiply
 from trinorm.ops.triangle_multiply.weights import TriangleWeights

@@ -24,7 +24,8 @@ def trinorm():
 @pytest.fixture
 def toy(world, monkeypatch):
     """The world of the toy operation, as the command line sees it."""
-    monkeypatch.setattr(common, "all_tunables", lambda: [DOUBLE])
+    for command in ("tune", "cache"):
+        monkeypatch.setattr(f"trinorm.cli.{command}.OPERATIONS", [DOUBLE])
     monkeypatch.setattr(common, "current_gpu", lambda: world.facts)
     return world
 

@@ -1,5 +1,6 @@
 """`trinorm check`."""
 
+import dataclasses
 import json
 import math
 import os
@@ -9,13 +10,17 @@ import sys
 import pytest
 import torch
 
-import trinorm as package
-from trinorm.cli import check, probes
+from trinorm.cli import check
+from trinorm.ops.norm.api import NORM
 
 
 @pytest.fixture
 def only_rms_norm(monkeypatch):
-    monkeypatch.setattr(check, "probes", lambda device: [p for p in probes.probes(device) if p.operation == "rms_norm"])
+    def examples(on_gpu):
+        return [case for case in NORM.cases.examples(on_gpu) if case.name == "rms_norm"]
+
+    cases = dataclasses.replace(NORM.cases, examples=examples)
+    monkeypatch.setattr(check, "OPERATIONS", [dataclasses.replace(NORM, cases=cases)])
 
 
 def test_it_works_with_no_gpu_and_says_why_torch_serves():
@@ -23,11 +28,18 @@ def test_it_works_with_no_gpu_and_says_why_torch_serves():
     command = [sys.executable, "-m", "trinorm", "check", "--json"]
     report = json.loads(subprocess.check_output(command, env=env | {"CUDA_VISIBLE_DEVICES": ""}, timeout=300))
     assert (report["ok"], report["gpu"], report["versions"]["torch"]) == (True, None, torch.__version__)
-    assert len(report["operations"]) == 14
+    assert len(report["operations"]) >= 14
     for result in report["operations"]:
         assert result["backends"] == ["torch"]
         assert "needs a GPU" in result["passed_over"]["triton"]
         assert 0 < result["error"] < 0.05
+
+
+def test_the_interpreter_as_users_have_it_serves_rightly_or_is_refused_with_the_cause():
+    env = os.environ | {"TRITON_INTERPRET": "1", "TRINORM_BACKEND": "triton", "CUDA_VISIBLE_DEVICES": ""}
+    done = subprocess.run([sys.executable, "-m", "trinorm", "check", "--json"], env=env, capture_output=True)
+    for result in json.loads(done.stdout)["operations"]:
+        assert result["status"] == "ok" or "Triton's interpreter" in result["failure"], result
 
 
 def test_the_kernels_pass(trinorm):
@@ -46,7 +58,10 @@ def test_the_kernels_pass(trinorm):
     ids=["3% off", "NaN", "gradient alone", "raises"],
 )
 def test_a_wrong_result_fails_the_check(trinorm, only_rms_norm, monkeypatch, spoil, statuses):
-    monkeypatch.setattr(package, "rms_norm", lambda *arguments: spoil(torch.nn.functional.rms_norm(*arguments)))
+    def spoiled(tensors, options):
+        return spoil(torch.nn.functional.rms_norm(tensors[0], tensors[2].shape, tensors[2], options.eps)), None
+
+    monkeypatch.setattr(check, "tie", lambda operation: spoiled)
     assert [result["status"] for result in trinorm("check", "--json", status=1)["operations"]] == statuses
     assert "Some operations failed" in trinorm("check", status=1)
 

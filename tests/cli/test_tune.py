@@ -1,9 +1,10 @@
 """`trinorm tune`."""
 
 import pytest
-from support.toy_operation import DOUBLE, Config, Key, offering, stored_blocks, write_table
+from support.targets import TARGETS
+from support.toy_operation import Config, Key, configured, offer, stored_blocks, write_table
 
-from trinorm.cli import common
+from trinorm.cli import tune
 
 
 def test_it_stores_each_winner_and_reports_the_speed_up(trinorm, toy):
@@ -12,7 +13,7 @@ def test_it_stores_each_winner_and_reports_the_speed_up(trinorm, toy):
     gains = [(bucket["previous"]["source"], bucket["speedup"]) for bucket in report["buckets"]]
     assert gains == [("heuristic", 1.5), ("shipped", 2), ("heuristic", 1.5)]
     assert stored_blocks(toy.user, toy.facts) == {4: 256, 16: 256, 64: 256}
-    assert DOUBLE.config(Key(16), toy.facts) == Config(256)
+    assert configured(Key(16), toy.facts) == Config(256)
 
 
 def test_it_shows_progress_and_a_summary(trinorm, toy):
@@ -43,8 +44,7 @@ def test_an_interrupted_run_keeps_what_it_finished(trinorm, toy):
 
 
 def test_wrong_results_are_reported_and_never_stored(trinorm, toy, monkeypatch):
-    broken = offering(Config(64, "triples"), heuristic=lambda key, facts: Config(64, "triples"))
-    monkeypatch.setattr(common, "all_tunables", lambda: [broken])
+    offer(monkeypatch, Config(64, "triples"))
     assert "Warning: toy.double gave a wrong result with block=64 fault=triples" in trinorm("tune", status=1)
     assert not list(toy.user.glob("*.json"))
 
@@ -52,7 +52,7 @@ def test_wrong_results_are_reported_and_never_stored(trinorm, toy, monkeypatch):
 @pytest.mark.parametrize(
     ("arguments", "status", "message"),
     [
-        (["nrom"], 1, "'nrom', expected one of norm, triangle"),
+        (["nrom"], 1, "'nrom', expected one of toy, toy.double"),
         (["--width", "0"], 2, "--width"),
         (["--dtype", "int8"], 2, "bfloat16"),
     ],
@@ -74,3 +74,18 @@ def test_it_stops_before_tuning_if_it_could_not_save(trinorm, toy, monkeypatch):
 def test_it_needs_a_gpu(trinorm, toy, no_gpu):
     no_gpu()
     assert "tuning needs a GPU" in trinorm("tune", status=1)
+
+
+@pytest.mark.parametrize(
+    ("name", "kernels"),
+    [
+        ("norm", {"norm.forward", "norm.backward"}),
+        ("triangle.project", {"triangle.project"}),
+        ("triangle", {f"triangle.{stage}_hopper" for stage in ("project", "finish", "multiply", "finish_backward")}),
+    ],
+)
+def test_the_first_releases_names_select_its_kernels(name, kernels, monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    selected = {bucket.tunable.name for bucket in tune._select(name, [128], (), TARGETS["sm_90"])}
+    assert kernels <= selected
+    assert all(kernel.startswith(name) for kernel in selected)

@@ -32,9 +32,8 @@ def kernels(*operations):
     """Run the block on the portable kernels, and require that those of exactly these operations run."""
     with mock.patch.dict(os.environ, TRINORM_BACKEND="triton"), recording() as records:
         yield
-    assert {launch.kernel.fn.__module__.split(".")[2].removesuffix("_multiply") for launch, _ in records} == set(
-        operations
-    )
+    places = {tuple(launch.kernel.fn.__module__.split(".")[1:3]) for launch, _ in records}
+    assert {name.removesuffix("_multiply") for folder, name in places if folder == "ops"} == set(operations)
 
 
 _CALLERS = {

@@ -9,7 +9,7 @@ os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ["TRITON_INTERPRET"] = "1"
 for name in (
     "support.interpreter_repairs",
-    "trinorm.ops.triangle_multiply.sharded.ops",
+    "trinorm.ops.triangle_multiply.sharded.update",
     "torch.distributed.fsdp",
     "pytest",
 ):

@@ -16,11 +16,12 @@ from support.accuracy import assert_as_accurate
 from support.sharding import Usage, placed, refused, replicated, whole
 from support.triangle_gradients import assert_same, draw, exact_gradients, gradients, stages_in, trainable
 from support.triangles import definition, exact
-from trinorm.ops.triangle_multiply.backward import launches as backward_launches
 from trinorm.ops.triangle_multiply.sharded import exchange
+from trinorm.ops.triangle_multiply.triton import rounds
+from trinorm.runtime import interpreter
 from trinorm.runtime.backend import KernelUnavailable
+from trinorm.runtime.cache import forget_plans
 from trinorm.runtime.launch import Launch, recording
-from trinorm.runtime.plans import forget_plans
 
 FUSED = {"project", "finish", "finish_backward", "project_backward"}
 
@@ -104,15 +105,16 @@ def check_large_fp16_sums(mesh):
 
 
 def check_a_failing_kernel(mesh):
-    """On rank 0 alone, and after the kernel for the other side has added to dz. Returns this rank's warnings."""
-    launch = Launch.__call__
+    """On rank 0 alone, for the last step. Returns this rank's warnings."""
+    build = Launch.build
+    forget_plans()
 
-    def fail_on_one_rank(self, *pointers):
+    def fail_on_one_rank(self):
         if mesh.get_rank() == 0 and self.name == "project_backward_kernel" and self.settings["side"] == 1:
             raise KernelUnavailable("no such instruction")
-        launch(self, *pointers)
+        build(self)
 
-    with mock.patch.object(Launch, "__call__", fail_on_one_rank), warnings.catch_warnings(record=True) as caught:
+    with mock.patch.object(Launch, "build", fail_on_one_rank), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         check_accuracy(mesh, 2, 8, 4)
     forget_plans()
@@ -250,11 +252,12 @@ def usage(mesh, length, width, *, training=False, **options):
 
     The kernels are held back, because they allocate nothing and the interpreter would take minutes at this size.
     """
+    assert interpreter.fault(False) is None  # its tensors must not be counted
     x, weights, _, dy = draw(length, width, width, "cpu")
     rows, dy, launched = by_rows(x, mesh).requires_grad_(training), by_rows(dy, mesh), set()
     with (
         mock.patch.object(exchange, "MESSAGE_BYTES", 0),  # as at the sizes that need several cards
-        mock.patch.object(backward_launches, "ROUND_BYTES", (1, x.nbytes // 64)),
+        mock.patch.object(rounds, "ROUND_BYTES", (1, x.nbytes // 64)),
         mock.patch.object(Launch, "__call__", lambda launch, *_: launched.add(launch.name)),
         Usage(mesh) as used,
     ):

@@ -63,7 +63,7 @@ class Usage(TorchDispatchMode):
 
 
 def _storages(tree):
-    return [leaf.untyped_storage() for leaf in tree_leaves(tree) if type(leaf) is torch.Tensor]
+    return [leaf.untyped_storage() for leaf in tree_leaves(tree) if type(leaf) is torch.Tensor and not leaf.is_meta]
 
 
 @contextlib.contextmanager

@@ -8,8 +8,6 @@ import torch
 import triton
 
 from trinorm.runtime.device import DeviceFacts
-from trinorm.runtime.launch import recording
-from trinorm.tuning.compile_worker import CompileOnlyDriver
 
 META = torch.device("meta")
 TARGETS = {
@@ -22,14 +20,6 @@ TARGETS = {
         DeviceFacts(META, "MI300X", "gfx942", 304, 65536, 192 << 30, 5300),
     )
 }
-
-
-def compile_launches(run, facts):
-    """The compiled kernel of each launch that `run()` makes."""
-    triton.runtime.driver.set_active(CompileOnlyDriver(facts))
-    with recording(run=False) as records:
-        run()
-    return [launch.compile(*pointers) for launch, pointers in records]
 
 
 def cuobjdump(compiled, flag):

@@ -1,23 +1,29 @@
 """A small tunable operation with a real kernel, and a clock that the tuning tests set."""
 
-import dataclasses
 import functools
 import json
 from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import NamedTuple
 
 import pytest
 import torch
 import triton
 import triton.language as tl
 
+from trinorm.runtime import passes
 from trinorm.runtime.backend import KernelUnavailable
 from trinorm.runtime.device import DeviceFacts, device_facts
-from trinorm.runtime.launch import Launch, recording
-from trinorm.runtime.plans import PlanCache
+from trinorm.runtime.launch import recording
+from trinorm.runtime.operation import Case, Cases, Operation, blank
+from trinorm.runtime.plans import Plan, Shape
+from trinorm.runtime.rehearsal import Rehearsal
+from trinorm.runtime.route import route
 from trinorm.runtime.sizes import ceil_div
 from trinorm.tuning import search, settings, storage, store
+from trinorm.tuning.buckets import Bucket
 from trinorm.tuning.table import Gpu, fields_of
-from trinorm.tuning.tunable import Trial, Tunable, scratch
+from trinorm.tuning.tunable import Tunable
 
 BUCKETS = (4, 16, 64)
 HEURISTIC_BLOCK = 128
@@ -43,62 +49,79 @@ class Config:
     fault: str = "none"
 
 
-def plan(count, config, facts):
+class Options(NamedTuple):
+    out_dtype: torch.dtype
+
+
+def candidates(key, facts):
+    return [Config(block) for block in (HEURISTIC_BLOCK, 64, 256, 512) if block <= facts.shared_memory]
+
+
+TUNABLE = Tunable("toy.double", Key, candidates)
+
+
+def forward(plan, given, results, options):
+    plan.require(plan.backend == "triton", "it has no kernel for this operation")
+    x, rows = given["x"], next(rows for rows in BUCKETS if rows >= len(given["x"]))
+    config = store.configure(plan, TUNABLE, Key(rows, x.shape[1], str(x.dtype).removeprefix("torch.")))
     if config.fault == "unbuildable":
         raise KernelUnavailable("double_kernel cannot be built")
-    count -= config.fault == "misses the last"
-    factor = 3 if config.fault == "triples" else 2
-    return Launch(double_kernel, [ceil_div(count, config.block)], facts, count=count, BLOCK=config.block, FACTOR=factor)
+    count, factor = x.numel() - (config.fault == "misses the last"), 3 if config.fault == "triples" else 2
+    grid = [ceil_div(count, config.block)]
+    plan.launch(double_kernel, grid, x, results["y"], count=count, BLOCK=config.block, FACTOR=factor)
 
 
-def trial(key, facts):
-    x = scratch(key.rows, key.width, dtype=getattr(torch, key.dtype), device=facts.device, seed=0)
-    y = torch.empty_like(x)
-
-    def prepare(config):
-        launch = plan(x.numel(), config, facts)
-
-        def run():
-            launch(x, y)
-            return [y]
-
-        return run
-
-    return Trial(prepare, lambda: [2 * x.float()], 1e-6)
+def backward(plan, given, results, options):
+    plan.require(False, "it has no kernel for this pass")
 
 
-def keys(widths, dtype):
-    name = str(dtype or torch.float32).removeprefix("torch.")
-    return [Key(rows, width, name) for width in widths or [8] for rows in BUCKETS]
+def cases(widths, dtype):
+    dtype = dtype or torch.float32
+    return [Case({"x": blank((rows, width), dtype)}, Options(dtype)) for width in widths or [8] for rows in BUCKETS]
 
 
-DOUBLE = Tunable(
-    name="toy.double",
-    backend="triton",
-    key_type=Key,
-    config_type=Config,
-    heuristic=lambda key, facts: Config(HEURISTIC_BLOCK),
-    candidates=lambda key, facts: [Config(block) for block in (64, 128, 256, 512) if block <= facts.shared_memory],
-    trial=trial,
-    buckets=lambda key: [dataclasses.replace(key, rows=rows) for rows in BUCKETS],
-    keys=keys,
+DOUBLE = Operation(
+    name="toy",
+    inputs=("x",),
+    options=Options,
+    check=None,
+    shapes=lambda inputs, options: {"y": Shape(inputs["x"].shape, options.out_dtype)},
+    reference=lambda inputs, options: {"y": 2 * inputs["x"].to(options.out_dtype)},
+    planners=__name__,
+    cases=Cases(None, cases, lambda given, options: cases([given["x"].shape[1]], given["x"].dtype)),
+    overwrites={"y": "x"},
 )
 
-_plans = PlanCache()
+
+def routed(x, facts, operation=DOUBLE):
+    call = operation.forward_call({"x": x}, Options(x.dtype), inplace=True)
+    cases = operation.cases.like(call.given, call.options)
+    return route(call, facts, lambda: [Rehearsal(operation, case, False) for case in cases])
 
 
-def double_in_place(x, facts):
-    """Doubles `x`, planned as the real operations are. Returns the block size that served."""
-    launch = _plans.get((x.shape, facts))
-    if launch is None:
-        key = Key(next(rows for rows in BUCKETS if rows >= len(x)), x.shape[1])
-        launch = _plans.keep((x.shape, facts), plan(x.numel(), DOUBLE.config(key, facts), facts))
-    launch(x, x)
-    return launch.settings["BLOCK"]
+def double_in_place(x, facts, operation=DOUBLE):
+    """Doubles `x` as if it were on this card. Returns the block size that served, or None for the reference."""
+    with recording() as records:
+        passes.run_cached((operation, facts), [x], lambda: routed(x, facts, operation))
+    return next((launch.settings["BLOCK"] for launch, tensors in records if tensors[0] is x), None)
 
 
-def offering(*configs, **changes):
-    return dataclasses.replace(DOUBLE, candidates=lambda key, facts: configs, **changes)
+def planned(rows, facts, config=None):
+    call = DOUBLE.forward_call({"x": blank((rows, 8), torch.float32)}, Options(torch.float32))
+    return Plan(call, "triton", facts, config and {(TUNABLE, Key(bucket)): config for bucket in BUCKETS})
+
+
+def configured(key, facts):
+    """What look-up gives, with nothing to tune on."""
+    return store.configure(SimpleNamespace(configs={}, facts=facts, similar=None), TUNABLE, key)
+
+
+def trial(facts):
+    return Bucket(TUNABLE, Key(64), Rehearsal(DOUBLE, cases(None, None)[-1], False), "triton").trial(facts)
+
+
+def offer(monkeypatch, *configs):
+    monkeypatch.setitem(globals(), "TUNABLE", Tunable("toy.double", Key, lambda key, facts: configs))
 
 
 def card(name="Card", arch="sm_90", sm_count=132, memory=80 << 30, bandwidth=3352, shared_memory=232448):
@@ -108,7 +131,7 @@ def card(name="Card", arch="sm_90", sm_count=132, memory=80 << 30, bandwidth=335
 def document(facts, blocks):
     """A table's JSON, from block sizes by rows."""
     entries = [{"key": fields_of(Key(rows)), "config": fields_of(Config(block))} for rows, block in blocks.items()]
-    return {"format": 1, "gpu": fields_of(Gpu.of(facts)), "triton": "3.6.0", "kernels": {DOUBLE.name: entries}}
+    return {"format": 1, "gpu": fields_of(Gpu.of(facts)), "triton": "3.6.0", "kernels": {TUNABLE.name: entries}}
 
 
 def write_table(folder, facts, blocks):
@@ -119,7 +142,7 @@ def write_table(folder, facts, blocks):
 
 
 def stored_blocks(folder, facts):
-    entries = json.loads((folder / Gpu.of(facts).file_name).read_bytes())["kernels"][DOUBLE.name]
+    entries = json.loads((folder / Gpu.of(facts).file_name).read_bytes())["kernels"][TUNABLE.name]
     return {entry["key"]["rows"]: entry["config"]["block"] for entry in entries}
 
 
@@ -134,11 +157,12 @@ class World:
         self.new_process = functools.partial(_forget_everything, monkeypatch)
         monkeypatch.setenv("TRINORM_CACHE_DIR", str(self.user))
         monkeypatch.setattr(storage, "SHIPPED_FOLDER", self.shipped)
-        monkeypatch.setattr(search, "gpu_time", self._time)
+        monkeypatch.setattr(search, "queued_time", self._time)
+        monkeypatch.setattr("trinorm.runtime.route._warnings", {})
         self.new_process()
 
     def _time(self, run, **options):
-        with recording(run=False) as records:
+        with recording() as records:
             run()
         block = records[0][0].settings["BLOCK"]
         self.timed.append(block)

@@ -6,13 +6,13 @@ from torch.utils._pytree import tree_map
 
 import trinorm
 from support.accuracy import assert_as_accurate
-from trinorm.ops.triangle_multiply.weights import NAMES, expected_shapes
+from trinorm.ops.triangle_multiply.weights import weight_shapes
 from trinorm.runtime.launch import recording
 
 
 def random_weights(width, hidden, *, gate="after", bias=True, dtype=torch.float32, device="cpu"):
     named = {}
-    for name, shape in zip(NAMES, expected_shapes(width, hidden, gate == "before"), strict=True):
+    for name, shape in weight_shapes(width, hidden, gate == "before").items():
         values = torch.randn(shape)
         if len(shape) == 2:
             named[name] = values / shape[1] ** 0.5
@@ -27,7 +27,9 @@ def cast(weights, dtype):
     return tree_map(lambda weight: weight.to(dtype), weights)
 
 
-def definition(x, weights, mask=None, *, direction="outgoing", gate="after", eps=1e-5, add_input=False):
+def definition(
+    x, weights, mask=None, *, direction="outgoing", gate="after", eps=1e-5, add_input=False, update_scale=None
+):
     """Eager PyTorch in the dtype of its arguments. It shares no code with the package."""
 
     def parameters(layer):
@@ -41,6 +43,7 @@ def definition(x, weights, mask=None, *, direction="outgoing", gate="after", eps
     u = F.layer_norm(t, t.shape[-1:], *parameters("norm_out"), eps)
     g = F.linear(z, *parameters("out_gate")).sigmoid()
     y = g * F.linear(u, *parameters("out")) if gate == "after" else F.linear(g * u, *parameters("out"))
+    y = y if update_scale is None else y * update_scale.to(y.dtype)
     return x + y if add_input else y
 
 

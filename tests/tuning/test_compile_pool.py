@@ -25,7 +25,7 @@ import glob, json, os, sys
 import torch, triton
 import fragile
 from support.targets import TARGETS
-from support.toy_operation import Config, plan
+from support.toy_operation import Config, double_kernel
 from trinorm.runtime.launch import Launch
 from trinorm.tuning import compile_pool
 from trinorm.tuning.compile_worker import CompileOnlyDriver
@@ -35,12 +35,13 @@ with open("runs", "a") as runs:
 facts, x = TARGETS["sm_90"], torch.empty(4096, device="meta")
 binaries = lambda: len(glob.glob(os.environ["TRITON_CACHE_DIR"] + "/*/*.cubin"))
 report = {}
+plan = lambda count, config, facts: Launch(double_kernel, [1], facts, x, x, count=count, BLOCK=config.block, FACTOR=2)
 
 pool = compile_pool.CompilePool()
 launches = [plan(count, Config(block), facts) for block in (64, 256) for count in (1024, 2048, 4096, 1001)]
-jobs = [pool.submit(launch, (x, x)) for launch in launches]
-invalid = pool.submit(plan(1024, Config(48), facts), (x, x))
-crashing = pool.submit(Launch(fragile.kernel, [1], facts), (x,))
+jobs = [pool.submit(launch) for launch in launches]
+invalid = pool.submit(plan(1024, Config(48), facts))
+crashing = pool.submit(Launch(fragile.kernel, [1], facts, x))
 report |= {"jobs": len(set(jobs)), "causes": [job.result() for job in jobs], "invalid": invalid.result()}
 report |= {"crashing": crashing.result(), "binaries": binaries()}
 pool.close()
@@ -48,13 +49,13 @@ pool.close()
 triton.runtime.driver.set_active(CompileOnlyDriver(facts))
 real = torch.empty(4096)
 for launch in launches:
-    launch.compile(real, real)
+    Launch(double_kernel, [1], facts, real, real, **launch.settings).compile()
 report["binaries after launching"] = binaries()
 
 sys.executable = "/no/such/python"
 pool = compile_pool.CompilePool()
-report["known"] = pool.submit(launches[0], (x, x)) is jobs[0]
-report["without workers"] = pool.submit(plan(1024, Config(512), facts), (x, x)).result()
+report["known"] = pool.submit(launches[0]) is jobs[0]
+report["without workers"] = pool.submit(plan(1024, Config(512), facts)).result()
 pool.close()
 
 try:

@@ -6,7 +6,7 @@ import os
 
 import pytest
 import torch
-from support.toy_operation import DOUBLE, HEURISTIC_BLOCK, Config, Key, card, document, write_table
+from support.toy_operation import HEURISTIC_BLOCK, TUNABLE, Config, Key, card, configured, document, offer, write_table
 
 from trinorm.runtime.device import device_facts
 
@@ -15,7 +15,7 @@ H200 = card("H200", memory=141 << 30, bandwidth=4814)
 
 
 def blocks(facts, *rows):
-    return [DOUBLE.config(Key(count), facts).block for count in rows]
+    return [configured(Key(count), facts).block for count in rows]
 
 
 def test_each_entry_comes_from_the_first_table_that_has_it(world):
@@ -77,16 +77,17 @@ def test_an_entry_that_does_not_fit_is_skipped(world, config):
     small = card(shared_memory=256)
     write_table(world.shipped, small, {1: 256})
     table = document(small, {1: 64})
-    table["kernels"][DOUBLE.name][0]["config"] = config
+    table["kernels"][TUNABLE.name][0]["config"] = config
     write_table(world.user, small, {}).write_text(json.dumps(table))
-    assert DOUBLE.config(Key(1), small) == Config(256)
+    assert configured(Key(1), small) == Config(256)
 
 
-def test_a_second_look_up_asks_neither_the_disk_nor_the_operation(world):
+def test_a_second_look_up_asks_neither_the_disk_nor_the_operation(world, monkeypatch):
     path = write_table(world.user, H100, {1: 64})
     assert blocks(H100, 1) == [64]
     path.unlink()
-    assert dataclasses.replace(DOUBLE, heuristic=None, candidates=None).config(Key(1), H100) == Config(64)
+    offer(monkeypatch)
+    assert configured(Key(1), H100) == Config(64)
 
 
 def test_ignoring_the_cache_leaves_the_heuristic(world, monkeypatch):
@@ -103,7 +104,7 @@ def test_ignoring_the_cache_leaves_the_heuristic(world, monkeypatch):
 def test_an_unknown_value_lists_the_choices(world, monkeypatch, variable, value, choices):
     monkeypatch.setenv(variable, value)
     with pytest.raises(ValueError, match=f"{variable} is '{value}', expected one of {choices}"):
-        DOUBLE.config(Key(1), device_facts(torch.device("cpu")))
+        configured(Key(1), device_facts(torch.device("cpu")))
 
 
 @pytest.mark.filterwarnings("error")

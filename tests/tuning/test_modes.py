@@ -5,21 +5,21 @@ import threading
 
 import pytest
 import torch
-from support import toy_operation
 from support.toy_operation import (
     BUCKETS,
     DOUBLE,
     HEURISTIC_BLOCK,
     Config,
     Key,
+    configured,
     double_in_place,
-    offering,
+    offer,
+    routed,
     stored_blocks,
     write_table,
 )
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from trinorm.runtime.backend import KernelUnavailable
 from trinorm.runtime.tracing import is_traced
 
 
@@ -28,8 +28,15 @@ def on_demand(isolated, monkeypatch):
     monkeypatch.setenv("TRINORM_TUNING", "ondemand")
 
 
-def call(world, rows=3):
-    return double_in_place(torch.ones(rows, 8, device=world.facts.device), world.facts)
+def call(world, rows=3, in_trials=None):
+    """`in_trials` runs whenever a trial asks for the result to expect."""
+
+    def reference(inputs, options):
+        in_trials()
+        return DOUBLE.reference(inputs, options)
+
+    operation = dataclasses.replace(DOUBLE, reference=reference) if in_trials else DOUBLE
+    return double_in_place(torch.ones(rows, 8, device=world.facts.device), world.facts, operation)
 
 
 def test_tuning_is_off_by_default(world, monkeypatch):
@@ -86,39 +93,36 @@ def test_the_users_tensor_and_random_state_are_left_alone(world, device):
 def test_a_trial_sees_none_of_the_callers_modes(world, device):
     seen = set()
 
-    def trial(key, facts):
+    def trial():
         seen.add((torch.is_autocast_enabled(device.type), torch.is_inference_mode_enabled(), torch.is_grad_enabled()))
-        return toy_operation.trial(key, facts)
 
     with torch.autocast(device.type, torch.bfloat16), torch.inference_mode():
-        assert dataclasses.replace(DOUBLE, trial=trial).config(Key(4), world.facts) == Config(256)
+        assert call(world, 4, trial) == 256
     assert seen == {(False, False, True)}
 
 
 def test_a_trial_may_use_autograd_inside_a_backward_pass(world, device):
-    def trial(key, facts):
-        leaf = torch.ones(1, device=facts.device, requires_grad=True)
+    def trial():
+        leaf = torch.ones(1, device=device, requires_grad=True)
         torch.autograd.grad(2 * leaf, leaf)
-        return toy_operation.trial(key, facts)
 
     chosen = []
     x = torch.ones(1, device=device, requires_grad=True)
-    x.register_hook(lambda _: chosen.append(dataclasses.replace(DOUBLE, trial=trial).config(Key(4), world.facts)))
+    x.register_hook(lambda _: chosen.append(call(world, 4, trial)))
     (2 * x).backward()
-    assert chosen == [Config(256)]
+    assert chosen == [256]
 
 
 def test_a_trial_that_uses_another_kernel_starts_no_second_search(world):
-    def trial(key, facts):
-        assert DOUBLE.config(Key(64), facts) == Config(HEURISTIC_BLOCK)
-        return toy_operation.trial(key, facts)
+    def trial():
+        assert configured(Key(64), world.facts) == Config(HEURISTIC_BLOCK)
 
-    assert dataclasses.replace(DOUBLE, trial=trial).config(Key(4), world.facts) == Config(256)
-    assert DOUBLE.config(Key(64), world.facts) == Config(256)
+    assert call(world, 4, trial) == 256
+    assert call(world, 64) == 256
 
 
 def test_threads_that_meet_one_bucket_tune_it_once(world):
-    threads = [threading.Thread(target=DOUBLE.config, args=(Key(4), world.facts)) for _ in range(4)]
+    threads = [threading.Thread(target=routed, args=(torch.ones(4, 8), world.facts)) for _ in range(4)]
     for thread in threads:
         thread.start()
     for thread in threads:
@@ -149,11 +153,10 @@ def test_a_captured_call_does_not_tune_and_the_next_plain_one_does(world, device
     assert x.unique().tolist() == [4]
 
 
-def test_a_kernel_with_no_right_configuration_gives_way_to_the_next_back_end(world):
-    broken = offering(Config(64, "triples"), heuristic=lambda key, facts: Config(128, "triples"))
-    for _ in range(2):
-        with pytest.raises(KernelUnavailable, match=r"no configuration works: .* relative error of 0\.5"):
-            broken.config(Key(4), world.facts)
+def test_a_kernel_with_no_right_configuration_gives_way_to_the_next_back_end(world, monkeypatch):
+    offer(monkeypatch, Config(128, "triples"), Config(64, "triples"))
+    with pytest.warns(RuntimeWarning, match=r"no configuration works: .* relative error of 0\.5"):
+        assert [call(world, rows) for rows in (3, 4)] == [None, None]
     assert not world.user.exists()
 
 
@@ -161,12 +164,12 @@ def test_a_kernel_with_no_right_configuration_gives_way_to_the_next_back_end(wor
     ("error", "cause"), [(torch.OutOfMemoryError, "too little free memory"), (RuntimeError("no handle"), "no handle")]
 )
 def test_a_trial_that_cannot_run_leaves_the_previous_choice(world, error, cause):
-    def trial(key, facts):
+    def trial():
         raise error
 
     with pytest.warns(RuntimeWarning, match=cause) as caught:
-        chosen = [dataclasses.replace(DOUBLE, trial=trial).config(Key(rows), world.facts) for rows in (4, 4, 16)]
-    assert chosen == [Config(HEURISTIC_BLOCK)] * 3
+        chosen = [call(world, rows, trial) for rows in (4, 4, 16)]
+    assert chosen == [HEURISTIC_BLOCK] * 3
     assert len(caught) == 1
 
 

@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 import torch
-from support.toy_operation import DOUBLE, Config, Key
+from support.toy_operation import Config, trial
 
 from trinorm.tuning.search import search
 
@@ -12,7 +12,7 @@ RIGHT = [Config(block) for block in (64, 128, 256, 512)]
 
 
 def rank(world, configs, incumbent):
-    return search(DOUBLE.trial(Key(64), world.facts), configs, incumbent)
+    return search(trial(world.facts), configs, incumbent)
 
 
 def test_the_fastest_wins_and_only_finalists_are_timed_again(world):
@@ -62,7 +62,7 @@ def test_the_real_timer_leaves_the_random_state_alone(device):
 
     before = torch.cuda.get_rng_state()
     configs = [*RIGHT, Config(256, "triples"), Config(48)]
-    ranking = search(DOUBLE.trial(Key(64), device_facts(device)), configs, Config(128))
+    ranking = search(trial(device_facts(device)), configs, Config(128))
     assert (list(ranking.microseconds), list(ranking.wrong), list(ranking.skipped)) == (
         RIGHT,
         configs[4:5],

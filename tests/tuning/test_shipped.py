@@ -1,58 +1,65 @@
-"""The tables in the package, and what the store needs from every real tunable."""
+"""The tables in the package, and what the store needs from every real kernel."""
 
 import dataclasses
+import functools
+from pathlib import Path
 
 import pytest
 from support.targets import TARGETS
 
-from trinorm.cli.common import all_tunables
-from trinorm.runtime.backend import device_obstacle
-from trinorm.runtime.device import device_facts
-from trinorm.tuning import search
+from trinorm.ops.registry import OPERATIONS
+from trinorm.runtime.rehearsal import Rehearsal
+from trinorm.tuning.buckets import buckets_of, on_every_backend, usual_rehearsals
 from trinorm.tuning.lookup import fitting_config
 from trinorm.tuning.storage import SHIPPED_FOLDER
-from trinorm.tuning.table import Entry, Gpu, Table, fields_of, format_table, read_table
+from trinorm.tuning.table import Entry, Gpu, Table, entry_id, fields_of, format_table, read_table
 
-TUNABLES = {tunable.name: tunable for tunable in all_tunables()}
 SHIPPED = sorted(SHIPPED_FOLDER.glob("*.json"))
+RELEASED = Path(__file__).parents[1] / "released" / "table.json"
 H100 = TARGETS["sm_90"]
 
 
-def test_kernel_names_are_unique():
-    assert len(TUNABLES) == len(all_tunables())
+@pytest.fixture(autouse=True)
+def compiling(monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
 
 
-@pytest.mark.parametrize("name", TUNABLES)
-def test_every_usual_key_survives_storage_and_is_among_its_buckets(name, tmp_path):
-    tunable = TUNABLES[name]
-    keys = [key for key in tunable.keys(None, None) if tunable.candidates(key, H100)]
-    configs = [tunable.candidates(key, H100)[-1] for key in keys]
-    entries = [Entry(name, fields_of(key), fields_of(config)) for key, config in zip(keys, configs, strict=True)]
+@functools.cache
+def usual_buckets():
+    return on_every_backend(usual_rehearsals(OPERATIONS), H100)
+
+
+def test_no_two_kernels_have_one_entry():
+    assert len({(bucket.tunable.name, bucket.key) for bucket in usual_buckets()}) == len(usual_buckets())
+
+
+def test_every_usual_key_survives_storage(tmp_path):
+    configs = [bucket.tunable.candidates(bucket.key, H100)[-1] for bucket in usual_buckets()]
+    pairs = list(zip(usual_buckets(), configs, strict=True))
+    entries = [Entry(bucket.tunable.name, fields_of(bucket.key), fields_of(config)) for bucket, config in pairs]
     path = tmp_path / "table.json"
     path.write_text(format_table(Table.of(Gpu.of(H100), "3.6.0", entries)))
-    stored = {tunable.key_type(**entry.key): entry for entry in read_table(path).entries.values()}
-    assert [fitting_config(tunable, key, H100, stored[key]) for key in keys] == configs
-    assert all(key in tunable.buckets(key) for key in keys)
+    stored = read_table(path).entries
+    for bucket, config in pairs:
+        entry = stored[entry_id(bucket.tunable.name, fields_of(bucket.key))]
+        assert fitting_config(bucket.tunable, bucket.tunable.key_type(**entry.key), H100, entry) == config
 
 
-@pytest.mark.parametrize("name", TUNABLES)
-def test_each_kernels_trial_accepts_its_heuristic(name, device, monkeypatch):
-    tunable, facts = TUNABLES[name], device_facts(device)
-    if obstacle := device_obstacle(tunable.backend, facts):
-        pytest.skip(obstacle)
-    monkeypatch.setattr(search, "gpu_time", lambda run, **options: 1.0)
-    key = (tunable.keys([64], None) or tunable.keys(None, None))[0]
-    config = tunable.heuristic(key, facts)
-    ranking = search.search(tunable.trial(key, facts), [config], config)
-    assert (ranking.winner, ranking.wrong, ranking.skipped) == (config, {}, {})
+def test_a_call_finds_its_own_bucket_among_those_like_it():
+    for bucket in {bucket.tunable: bucket for bucket in usual_buckets()}.values():
+        operation, call = bucket.rehearsal.operation, bucket.rehearsal.call(H100.device)
+        like = operation.cases.like(call.given, call.options)
+        rehearsals = [Rehearsal(operation, case, bucket.rehearsal.is_backward) for case in like]
+        assert bucket in buckets_of(rehearsals, H100, bucket.backend)
 
 
-@pytest.mark.parametrize("path", SHIPPED, ids=lambda path: path.stem)
-def test_every_shipped_entry_fits_its_kernel(path):
+@pytest.mark.parametrize("path", [*SHIPPED, RELEASED], ids=lambda path: path.stem)
+def test_every_entry_of_the_shipped_tables_and_of_the_first_releases_fits_its_kernel(path):
     table = read_table(path)
-    assert path.name == table.gpu.file_name
+    assert path == RELEASED or path.name == table.gpu.file_name
     facts = dataclasses.replace(TARGETS[table.gpu.arch], **fields_of(table.gpu))
+    tunables = {bucket.tunable for bucket in usual_buckets()}
     for entry in table.entries.values():
-        tunable = TUNABLES[entry.kernel]
-        assert fitting_config(tunable, tunable.key_type(**entry.key), facts, entry), f"tune again: {entry}"
+        named = [tunable for tunable in tunables if tunable.name == entry.kernel]
+        assert any(fitting_config(each, each.key_type(**entry.key), facts, entry) for each in named), entry
     assert sum(each.stat().st_size for each in SHIPPED) < 300_000

@@ -31,6 +31,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from trinorm.bench.report import Row
+from trinorm.runtime.rehearsal import relative_error as relative_error
 
 Call = Callable[[], Any]
 Clock = Literal["gpu", "wall"]
@@ -106,12 +107,6 @@ class Draw:
 
     def integers(self, limit: int, *shape: int, dtype: torch.dtype = torch.int64) -> torch.Tensor:
         return torch.randint(limit, shape, dtype=dtype, device=self.device, generator=self.generator)
-
-
-def relative_error(actual: torch.Tensor, exact: torch.Tensor) -> float:
-    if actual.shape != exact.shape:
-        raise ValueError(f"the result has shape {tuple(actual.shape)}, expected {tuple(exact.shape)}")
-    return float((actual.detach().double() - exact).norm() / exact.norm())
 
 
 def compiled(function: Callable[..., Any], *, fullgraph: bool = True) -> Callable[..., Any]:

@@ -15,10 +15,10 @@ from trinorm.bench.case import Call, Case, Contest, Draw, Scale, Suite, relative
 from trinorm.bench.definition import exact_entries, sampled_lines
 from trinorm.bench.report import Row
 from trinorm.bench.update import Update
+from trinorm.ops.triangle_multiply.api import TRIANGLE_MULTIPLY
+from trinorm.ops.triangle_multiply.options import Options
 from trinorm.ops.triangle_multiply.sharded.exchange import Exchange, Ranks
-from trinorm.ops.triangle_multiply.sharded.plan import Share
-from trinorm.ops.triangle_multiply.spec import Options
-from trinorm.ops.triangle_multiply.weights import TriangleWeights, flatten
+from trinorm.ops.triangle_multiply.sharded.share import Share
 
 _RANKS = (2, 4, 8)
 
@@ -56,8 +56,8 @@ def _contest(update: Update, count: int, device: torch.device) -> Contest:
     options = Options(update.direction == "incoming", False, 1e-5, False, "bfloat16", x.dtype, False)
 
     def set_up() -> Call:
-        flat = flatten(TriangleWeights(**weights))
-        return lambda: Share(ranks, x, mask, flat, options).forward()
+        inputs = dict.fromkeys(TRIANGLE_MULTIPLY.inputs) | {"x": x, "mask": mask, **weights}
+        return lambda: Share(TRIANGLE_MULTIPLY, ranks, inputs, options).forward()
 
     return Contest({"trinorm": set_up}, lambda y: {"y": relative_error(y[:, lines][:, :, columns], exact)}, 3e-2)
 

@@ -1,1 +1,1 @@
-"""Device code that operations share."""
+"""Device code that operations share, with the host code that launches it."""

@@ -9,9 +9,11 @@ import typer
 
 from trinorm.cli import common
 from trinorm.cli.common import AsJson, CommandError, counted, plain_messages, print_json, spelled
+from trinorm.ops.registry import OPERATIONS
 from trinorm.runtime.device import DeviceFacts
 from trinorm.tuning import storage
-from trinorm.tuning.lookup import Source, fitting_config, read_sources
+from trinorm.tuning.buckets import buckets_of, on_every_backend, usual_rehearsals
+from trinorm.tuning.lookup import Source, choose, fitting_config, read_sources
 from trinorm.tuning.settings import NO_FOLDER, read_settings
 from trinorm.tuning.table import Entry, Table, entry_id, fields_of, format_export, read_export
 from trinorm.tuning.tunable import Tunable
@@ -143,27 +145,28 @@ def _all_rows(sources: Sequence[Source]) -> Iterator[dict[str, Any]]:
 
 def _rows_for_gpu(sources: Sequence[Source], facts: DeviceFacts) -> Iterator[dict[str, Any]]:
     """Each entry that look-up uses or has to skip, then the heuristic's choice for the usual keys that have none."""
-    tunables = {tunable.name: tunable for tunable in common.all_tunables()}
+    rehearsals = usual_rehearsals(OPERATIONS)
+    tunables = {bucket.tunable for bucket in on_every_backend(rehearsals, facts)}
     served = set()
     for source in sources:
         for identity, entry in source.table.entries.items():
             if identity not in served:
-                misfit = _misfit(tunables.get(entry.kernel), entry, facts)
+                misfit = _misfit([tunable for tunable in tunables if tunable.name == entry.kernel], entry, facts)
                 if not misfit:
                     served.add(identity)
                 yield _row(entry, source, misfit)
-    for tunable in common.usable(tunables.values(), facts):
-        for key in tunable.keys(None, None):
-            if entry_id(tunable.name, fields_of(key)) not in served and tunable.candidates(key, facts):
-                yield _row(Entry(tunable.name, fields_of(key), fields_of(tunable.heuristic(key, facts))), None)
+    for bucket in buckets_of(rehearsals, facts):
+        name, key = bucket.tunable.name, fields_of(bucket.key)
+        if entry_id(name, key) not in served:
+            yield _row(Entry(name, key, fields_of(choose(bucket.tunable, bucket.key, facts, ()).config)), None)
 
 
-def _misfit(tunable: Tunable[Any, Any] | None, entry: Entry, facts: DeviceFacts) -> str | None:
-    if tunable is None:
+def _misfit(tunables: Sequence[Tunable[Any, Any]], entry: Entry, facts: DeviceFacts) -> str | None:
+    if not tunables:
         return "this release has no such kernel"
     try:
-        config = fitting_config(tunable, tunable.key_type(**entry.key), facts, entry)
+        fits = any(fitting_config(tunable, tunable.key_type(**entry.key), facts, entry) for tunable in tunables)
     except Exception:
         # Look-up only meets keys that an operation made. Here a file supplies one, and it may make no sense.
         return "the kernel has no such key"
-    return None if config is not None else "the config does not fit the kernel or this GPU"
+    return None if fits else "the config does not fit the kernel or this GPU"

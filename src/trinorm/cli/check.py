@@ -11,16 +11,18 @@ import typer
 from torch import Tensor
 
 from trinorm import __version__
-from trinorm.bench.case import relative_error
 from trinorm.cli import common
 from trinorm.cli.common import AsJson, CommandError, console, plain_messages, plain_table, print_json
-from trinorm.cli.probes import Function, Probe, probes
-from trinorm.runtime.backend import collecting_routes, requested_backend, triton_version
-from trinorm.runtime.plans import forget_plans
+from trinorm.ops.registry import OPERATIONS
+from trinorm.runtime.backend import requested_backend, triton_version
+from trinorm.runtime.cache import forget_plans
+from trinorm.runtime.op import tie
+from trinorm.runtime.operation import Case, Operation
+from trinorm.runtime.rehearsal import draw, evaluate, relative_error, widened
+from trinorm.runtime.route import collecting_routes
 from trinorm.tuning.lookup import read_sources
 from trinorm.tuning.settings import read_settings
 from trinorm.tuning.table import Gpu, fields_of
-from trinorm.tuning.tunable import scratch
 
 
 def check(as_json: AsJson = False) -> None:
@@ -33,7 +35,8 @@ def check(as_json: AsJson = False) -> None:
         settings, gpu = read_settings(), common.current_gpu()
         sources = read_sources(settings, gpu) if gpu else []
         device = gpu.device if gpu else torch.device("cpu")
-        results = [_examine(probe, training) for probe in probes(device) for training in (False, True)]
+        cases = [(each, case) for each in OPERATIONS for case in each.cases.examples(gpu is not None) if case.name]
+        results = [_examine(*case, device, training) for case in cases for training in (False, True)]
     report = {
         "versions": _versions(),
         "gpu": fields_of(Gpu.of(gpu)) if gpu else None,
@@ -65,14 +68,15 @@ def _versions() -> dict[str, str | None]:
     }
 
 
-def _examine(probe: Probe, training: bool) -> dict[str, Any]:
-    """Judge against float64, allowing twice the error of eager PyTorch in the same dtype, or else one ulp."""
-    result = {"operation": probe.operation, "mode": "training" if training else "inference"}
-    failure = None
+def _examine(operation: Operation, case: Case, device: torch.device, training: bool) -> dict[str, Any]:
+    """Judge against float64, allowing twice the error of plain PyTorch in the same dtype, or else one ulp."""
+    result = {"operation": case.name, "mode": "training" if training else "inference"}
+    inputs, failure = draw(operation, case, device), None
+    options = operation.settle(inputs, case.autocast, case.arguments)
     forget_plans()
     with collecting_routes() as routes:
         try:
-            ours = _evaluate(probe.ours, probe.inputs, training)
+            ours = evaluate(operation, inputs, options, training, tie(operation))
         except Exception as error:
             failure = f"{type(error).__name__}: {error}"
     served = {
@@ -81,27 +85,12 @@ def _examine(probe: Probe, training: bool) -> dict[str, Any]:
     }
     if failure:
         return {**result, **served, "status": "failed", "error": None, "limit": None, "failure": failure}
-    eager = _evaluate(probe.plain, probe.inputs, training)
-    exact = _evaluate(probe.plain, {name: tensor.double() for name, tensor in probe.inputs.items()}, training)
-    judged = [_error_and_limit(*tensors) for tensors in zip(ours, eager, exact, strict=True)]
+    eager = evaluate(operation, inputs, options, training)
+    exact = evaluate(operation, *widened(inputs, options, torch.float64), training)
+    judged = [_error_and_limit(ours[name], eager[name], exact[name]) for name in exact]
     worst, limit = max(judged, key=lambda pair: pair[0] / pair[1])
     verdict = {"status": "ok" if worst <= limit else "wrong", "error": worst if math.isfinite(worst) else None}
     return {**result, **served, **verdict, "limit": limit, "failure": None}
-
-
-def _evaluate(function: Function, inputs: Mapping[str, Tensor], training: bool) -> list[Tensor]:
-    """The results, and in training every input's gradient too."""
-    leaves = {name: tensor.clone().requires_grad_(training) for name, tensor in inputs.items()}
-    returned = function(**leaves)
-    results = [returned] if isinstance(returned, Tensor) else list(returned)
-    if not training:
-        return results
-    upstream = [
-        scratch(*result.shape, dtype=torch.bfloat16, device=result.device, seed=100 + index).to(result.dtype)
-        for index, result in enumerate(results)
-    ]
-    gradients = torch.autograd.grad(results, list(leaves.values()), upstream)
-    return [*(result.detach() for result in results), *gradients]
 
 
 def _error_and_limit(ours: Tensor, eager: Tensor, exact: Tensor) -> tuple[float, float]:

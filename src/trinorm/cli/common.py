@@ -1,10 +1,9 @@
-"""What the commands share: the --json flag, consoles, errors, and the kernels and GPU that they work on."""
+"""What the commands share: the --json flag, consoles, errors, and the GPU that they work on."""
 
 import contextlib
-import importlib
 import json
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Annotated, Any
 
 import torch
@@ -13,24 +12,11 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-from trinorm.runtime.backend import device_obstacle
 from trinorm.runtime.device import DeviceFacts, device_facts
 from trinorm.tuning.settings import SettingError
 from trinorm.tuning.table import TableError
-from trinorm.tuning.tunable import Tunable
-
-OPERATIONS = ("norm", "triangle")
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
-
-
-def all_tunables() -> list[Tunable[Any, Any]]:
-    modules = (importlib.import_module(f"trinorm.ops.{name}.tunables") for name in ("norm", "triangle_multiply"))
-    return [tunable for module in modules for tunable in module.TUNABLES]
-
-
-def usable(tunables: Iterable[Tunable[Any, Any]], facts: DeviceFacts) -> list[Tunable[Any, Any]]:
-    return [tunable for tunable in tunables if device_obstacle(tunable.backend, facts) is None]
 
 
 def current_gpu() -> DeviceFacts | None:

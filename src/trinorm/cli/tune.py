@@ -12,13 +12,15 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 
 from trinorm.cli import common
 from trinorm.cli.common import AsJson, CommandError, console, counted, plain_messages, plain_table, print_json, spelled
+from trinorm.ops.registry import OPERATIONS
 from trinorm.runtime.backend import device_obstacle, triton_version
 from trinorm.runtime.device import DeviceFacts
 from trinorm.tuning import storage, tuner
+from trinorm.tuning.buckets import Bucket, buckets_of, on_every_backend, usual_rehearsals
 from trinorm.tuning.lookup import choose, read_sources
 from trinorm.tuning.settings import Settings, read_settings, warn_if_results_are_ephemeral, warn_once
+from trinorm.tuning.store import forget_tables
 from trinorm.tuning.table import Gpu, fields_of
-from trinorm.tuning.tunable import Tunable
 from trinorm.tuning.tuner import Outcome, Task
 
 _INTERRUPTED = 130
@@ -32,7 +34,7 @@ class Dtype(enum.Enum):
 
 def tune(
     operation: Annotated[
-        str | None, typer.Argument(help="norm, triangle, or one kernel such as norm.forward. Default: all.")
+        str | None, typer.Argument(help="An operation such as norm, or one kernel such as norm.forward. Default: all.")
     ] = None,
     width: Annotated[
         list[int] | None,
@@ -46,11 +48,12 @@ def tune(
     """Tune the kernels for this GPU. An interrupted run keeps what it finished."""
     start = time.perf_counter()
     with plain_messages():
-        settings, tunables, facts = read_settings(), _select(operation), _gpu_to_tune()
-        tasks = _tasks(common.usable(tunables, facts), width, dtype, settings, facts)
+        settings, facts = read_settings(), _gpu_to_tune()
+        tasks = _tasks(_select(operation, width or None, dtype or (), facts), settings, facts)
         storage.check_writable(settings.folder, Gpu.of(facts))
         warn_if_results_are_ephemeral(settings)
         outcomes = _run(tasks, settings, facts)
+        forget_tables()
     report = {
         "gpu": facts.name,
         "triton": triton_version(),
@@ -69,13 +72,21 @@ def tune(
         raise typer.Exit(1)
 
 
-def _select(operation: str | None) -> list[Tunable[Any, Any]]:
-    tunables = common.all_tunables()
-    selected = [tunable for tunable in tunables if operation in (None, tunable.name, tunable.name.split(".")[0])]
-    if not selected:
-        choices = ", ".join([*common.OPERATIONS, *(tunable.name for tunable in tunables)])
-        raise CommandError(f"the operation is {operation!r}, expected one of {choices}")
-    return selected
+def _select(
+    name: str | None, widths: Sequence[int] | None, dtypes: Sequence[Dtype], facts: DeviceFacts
+) -> list[Bucket]:
+    """An operation's buckets on the back end that serves it, or those of a kernel or a family of kernels."""
+    torch_dtypes = [getattr(torch, dtype.value) for dtype in dtypes] or [None]
+    rehearsals = [each for dtype in torch_dtypes for each in usual_rehearsals(OPERATIONS, widths, dtype)]
+    if name is None or name in (operation.name for operation in OPERATIONS):
+        return buckets_of([each for each in rehearsals if name in (None, each.operation.name)], facts)
+    kernels = dict.fromkeys(bucket.tunable.name for bucket in on_every_backend(usual_rehearsals(OPERATIONS), facts))
+    if name in kernels:
+        return [bucket for bucket in on_every_backend(rehearsals, facts) if bucket.tunable.name == name]
+    if not any(kernel.startswith(f"{name}.") for kernel in kernels):
+        choices = ", ".join([*(operation.name for operation in OPERATIONS), *sorted(kernels)])
+        raise CommandError(f"the operation is {name!r}, expected one of {choices}")
+    return [bucket for bucket in buckets_of(rehearsals, facts) if bucket.tunable.name.startswith(f"{name}.")]
 
 
 def _gpu_to_tune() -> DeviceFacts:
@@ -87,21 +98,9 @@ def _gpu_to_tune() -> DeviceFacts:
     return facts
 
 
-def _tasks(
-    tunables: Sequence[Tunable[Any, Any]],
-    widths: Sequence[int] | None,
-    dtypes: Sequence[Dtype] | None,
-    settings: Settings,
-    facts: DeviceFacts,
-) -> list[Task]:
+def _tasks(buckets: Sequence[Bucket], settings: Settings, facts: DeviceFacts) -> list[Task]:
     sources = read_sources(settings, facts)
-    torch_dtypes = [getattr(torch, dtype.value) for dtype in dtypes or ()] or [None]
-    tasks = [
-        Task(tunable, key, choose(tunable, key, facts, sources))
-        for tunable in tunables
-        for key in dict.fromkeys(key for dtype in torch_dtypes for key in tunable.keys(widths or None, dtype))
-        if tunable.candidates(key, facts)
-    ]
+    tasks = [Task(bucket, choose(bucket.tunable, bucket.key, facts, sources)) for bucket in buckets]
     if not tasks:
         raise CommandError(f"no kernel of this operation serves these widths and dtypes on {facts.name}")
     # After an interrupted run, the next one begins with what is still missing.
@@ -136,8 +135,8 @@ def _describe(outcome: Outcome, facts: DeviceFacts) -> dict[str, Any]:
     times = ranking.microseconds if ranking else {}
     now, before = times.get(outcome.winner), times.get(task.incumbent.config)
     return {
-        "kernel": task.tunable.name,
-        "key": fields_of(task.key),
+        "kernel": task.bucket.tunable.name,
+        "key": fields_of(task.bucket.key),
         "config": None if outcome.failure else fields_of(outcome.winner),
         "us": now,
         "previous": {"source": task.incumbent.origin, "config": fields_of(task.incumbent.config), "us": before},

@@ -6,8 +6,8 @@ from enum import Enum
 import torch
 from torch import Tensor
 
+from trinorm.ops.arguments import check_pairs
 from trinorm.ops.triangle_multiply.api import triangle_multiply
-from trinorm.ops.triangle_multiply.checks import check_input
 from trinorm.ops.triangle_multiply.weights import TriangleWeights
 
 # By the names of cuEquivariance's enum. Our "ieee" is three TF32 products wherever the card has them.
@@ -34,7 +34,7 @@ def triangle_multiplicative_update(
     precision: Enum | str | None = None,
 ) -> Tensor:
     """cuEquivariance's function of this name, except that a missing projection weight is an error."""
-    check_input(x)
+    check_pairs(x)
     width = x.shape[-1]
     if p_in_weight is None or p_in_weight.dim() != 2 or p_in_weight.shape[0] % 2:
         came = None if p_in_weight is None else f"of shape {tuple(p_in_weight.shape)}"

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from trinorm.nn.fused import FusedModule, check_sizes, initialize
-from trinorm.ops.triangle_multiply.api import triangle_multiply
-from trinorm.ops.triangle_multiply.checks import check_options
+from trinorm.ops.triangle_multiply.api import check_options, triangle_multiply
 from trinorm.ops.triangle_multiply.weights import TriangleWeights
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from torch import nn
 
 from trinorm.nn.fused import FusedModule
-from trinorm.ops.triangle_multiply.checks import check_options
+from trinorm.ops.arguments import check_memory, check_precision
 from trinorm.patch import state
 from trinorm.patch.judge import Judge, is_expected
 from trinorm.patch.recipe import Recipe
@@ -37,7 +37,8 @@ def patch(
         Its `summary()` tells, at any later time, what ran fused, what fell back and why.
     """
     _check_model(model)
-    check_options("outgoing", "after", 0.0, precision, memory)
+    check_precision(precision)
+    check_memory(memory)
     options = {name: value for name, value in (("precision", precision), ("memory", memory)) if value is not None}
     excluded = _excluded(model, exclude)
 

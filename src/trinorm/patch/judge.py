@@ -5,13 +5,13 @@ from collections.abc import Hashable
 
 import torch
 from torch import nn
-from torch.utils._python_dispatch import _disable_current_modes
 
 from trinorm.nn.children import wraps_own_forward
 from trinorm.patch import state
 from trinorm.patch.probe import Probe, Unfit
 from trinorm.patch.recipe import Recipe, Recogniser
 from trinorm.patch.recognisers import RECOGNISERS
+from trinorm.runtime.internals import without_dispatch_modes
 
 
 def is_expected(module: nn.Module) -> bool:
@@ -66,7 +66,7 @@ class Judge:
     def _examine_on(self, device: torch.device, module: nn.Module, recogniser: Recogniser) -> Recipe:
         """Whatever modes the caller is in, and leaving no trace."""
         with (
-            _disable_current_modes(),
+            without_dispatch_modes(),
             torch.random.fork_rng([device] if device.type == "cuda" else []),
             torch.inference_mode(False),
             torch.enable_grad(),

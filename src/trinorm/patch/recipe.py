@@ -7,9 +7,9 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import _disable_current_modes
 
 from trinorm.patch.probe import Probe
+from trinorm.runtime.internals import without_dispatch_modes
 from trinorm.runtime.tracing import needs_reference
 
 # A call's device and autocast's dtype, and then whatever else the result's dtype may depend on.
@@ -66,7 +66,7 @@ class Recipe(ABC):
                 return "its first call came inside a CUDA graph capture"
             # Checkpointing expects a recomputation to save the same tensors and dispatch the same operations.
             with (
-                _disable_current_modes(),
+                without_dispatch_modes(),
                 torch.no_grad(),
                 torch.autocast(device.type, autocast, enabled=autocast is not None, cache_enabled=False),
             ):

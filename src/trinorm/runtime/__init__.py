@@ -1,1 +1,1 @@
-"""What every operation shares: device facts, the choice of back end, and the launcher."""
+"""What every operation shares: the tie to PyTorch, plans, the choice of back end, and the launcher."""

@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
+
+from trinorm.runtime.internals import arrived
 
 
 def check_mesh(name: str, tensor: DTensor, mesh: DeviceMesh, owner: str) -> None:
@@ -26,8 +27,7 @@ def check_replicated(name: str, tensor: Tensor | None, mesh: DeviceMesh, owner: 
 def local_part(tensor: Any) -> Any:
     """What this rank holds of a DTensor, with no gradient. Anything else is returned as it is."""
     with torch.no_grad():
-        local = tensor.to_local() if isinstance(tensor, DTensor) else tensor
-        return local.wait() if isinstance(local, AsyncCollectiveTensor) else local
+        return arrived(tensor.to_local() if isinstance(tensor, DTensor) else tensor)
 
 
 def from_dense_part(local: Tensor, mesh: DeviceMesh, placements: Sequence[Placement], shape: Sequence[int]) -> DTensor:

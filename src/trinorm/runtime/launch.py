@@ -1,108 +1,178 @@
-"""A launcher that skips Triton's argument binding after the first call."""
+"""One kernel launch, with everything fixed but the addresses of its tensors."""
 
 import contextlib
 import threading
-import types
-from collections.abc import Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from trinorm.runtime.backend import KernelUnavailable, is_interpreting, triton_version
+from trinorm.runtime import internals
+from trinorm.runtime.backend import KernelUnavailable, is_interpreting
+from trinorm.runtime.cache import cached, keep
 from trinorm.runtime.device import DeviceFacts
 
-Record = tuple["Launch", tuple[Any, ...]]
+Record = tuple["Launch", Sequence[Any]]
 
-# Each watcher: the records so far, and the thread whose launches it holds back, if any.
-_watchers: list[tuple[list[Record], int | None]] = []
+recordings: list[list[Record]] = []
+
+# Threads that compile one kernel together each get a binary, and Triton unloads those that it did not keep.
+_one_build = threading.Lock()
+# A CUDA graph may replay a kernel long after its plan is gone.
+_loaded: dict[int, Any] = {}
+_unbuildable: dict[Hashable, str] = {}
 
 
 @contextlib.contextmanager
-def recording(*, run: bool = True) -> Iterator[list[Record]]:
-    """Collect each launch with its pointers. With `run=False`, this thread's launches are collected and not run."""
-    watcher: tuple[list[Record], int | None] = ([], None if run else threading.get_ident())
-    _watchers.append(watcher)
+def recording() -> Iterator[list[Record]]:
+    """Collect each launch with its tensors, on any thread."""
+    records: list[Record] = []
+    recordings.append(records)
     try:
-        yield watcher[0]
+        yield records
     finally:
-        _watchers[:] = [other for other in _watchers if other is not watcher]
+        recordings[:] = [other for other in recordings if other is not records]
 
 
-def is_recording() -> bool:
-    return bool(_watchers)
+class Described(ABC):
+    """A tensor that reaches its kernel as a descriptor."""
+
+    tensor: Tensor
+    block: tuple[int, ...]
+
+    @abstractmethod
+    def describe(self, base: Any) -> Any: ...
 
 
 class Launch:
-    """A kernel with everything fixed but its pointers, which are its leading parameters.
+    """`pointers` are the kernel's leading parameters: stand-ins, `Described` ones, tuples of stand-ins, or None.
 
-    `settings` are the remaining parameters by name, and Triton's options such as `num_warps`. Triton specializes on
-    them, on each pointer's dtype and on whether it is None, so the plan that owns a launch must be keyed by all of
-    these. Alignment is checked here, at each call.
+    `settings` are the other parameters by name, and Triton's options such as `num_warps`. With `evict_first`, L2 evicts
+    the "loads" or "stores" of the kernel's descriptors before other data.
     """
 
-    def __init__(self, kernel: Any, grid: Sequence[int], facts: DeviceFacts, **settings: Any) -> None:
-        self.kernel, self.facts, self.settings = kernel, facts, settings
-        self.grid = (*grid, 1, 1)[:3]
-        self._device = facts.device.index
-        self._run: Any = None
-        self._head: tuple[Any, ...] = ()
-        self._tail: tuple[Any, ...] = ()
+    def __init__(
+        self,
+        kernel: Any,
+        grid: Sequence[int],
+        facts: DeviceFacts,
+        *pointers: Any,
+        evict_first: Sequence[str] = (),
+        **settings: Any,
+    ) -> None:
+        self.kernel, self.facts, self.pointers, self.settings = kernel, facts, pointers, settings
+        self.grid, self.evict_first = (*grid, 1, 1)[:3], tuple(evict_first)
+        self.direct: internals.DirectLaunch | None = None
+        self._through_triton: Any = None
+        self._tail = [settings[name] for name in kernel.arg_names[len(pointers) :]]
 
     @property
     def name(self) -> str:
         return str(self.kernel.fn.__name__)
 
-    def __call__(self, *pointers: Any) -> None:
-        if self._run is not None and not _watchers and torch._C._cuda_getDevice() == self._device:
-            arguments = [*self.grid, torch._C._cuda_getCurrentRawStream(self._device), *self._head]
-            low_bits = 0
-            for pointer in pointers:
-                if pointer is not None and isinstance(pointer, torch.Tensor):
-                    pointer = pointer.data_ptr()
-                    low_bits |= pointer
-                arguments.append(pointer)
-            if not low_bits & 15:
-                arguments += self._tail
-                self._run(*arguments)
-                return
-        self._launch_through_triton(pointers)
+    @property
+    def tensors(self) -> list[Tensor | None]:
+        """The stand-ins, in the order in which a launch takes tensors or addresses."""
+        groups = (pointer if isinstance(pointer, tuple) else (pointer,) for pointer in self.pointers)
+        return [each.tensor if isinstance(each, Described) else each for group in groups for each in group]
 
-    def compile(self, *pointers: Any, **options: Any) -> Any:
-        """Compile for Triton's current target, exactly as a launch with these pointers would."""
+    @property
+    def variant(self) -> Hashable:
+        """What Triton specializes on, so that launches that differ only in their sizes are equal in it."""
+        run_time = {param.name: not param.do_not_specialize for param in self.kernel.params if not param.is_constexpr}
+        settings = frozenset(
+            (name, _specialization(value, run_time[name]) if name in run_time else repr(value))
+            for name, value in self.settings.items()
+        )
+        return self.kernel, self.facts.arch, _specialization(self.pointers, True), self.evict_first, settings
+
+    def __call__(self, *tensors: Tensor | None) -> None:
+        """Launch by Triton's public way, which its hooks see. `direct` is quicker, where there is one."""
+        for records in recordings:
+            records.append((self, tensors))
+        if self._through_triton is None:
+            self.kernel[self.grid](*self._arguments(tensors), **self.settings)
+        else:
+            self._through_triton(*self._arguments(tensors), *self._tail)
+
+    def compile(self) -> Any:
+        """Compile for Triton's current target."""
+        arguments = self._arguments(self.tensors)
         # Fusing multiplications with additions is the default only up to Triton 3.9.
-        return self.kernel.warmup(*pointers, grid=self.grid, enable_fp_fusion=True, **self.settings, **options)
+        settings = {"grid": self.grid, "enable_fp_fusion": True, **self.settings}
+        compiled = self.kernel.warmup(*arguments, **settings)
+        hints = self.evict_first and internals.evicting_first(compiled, self.evict_first)
+        return self.kernel.warmup(*arguments, **settings, **hints) if hints else compiled
 
-    def _launch_through_triton(self, pointers: tuple[Any, ...]) -> None:
-        thread = threading.get_ident()
-        for records, holder in _watchers:
-            if holder in (None, thread):
-                records.append((self, pointers))
-        if any(holder == thread for _, holder in _watchers):
-            return
+    def build(self) -> None:
+        """Compile and load the kernel on the current device, or raise `KernelUnavailable`."""
         if is_interpreting():
-            self.kernel[self.grid](*pointers, **self.settings)
             return
-        with torch.cuda.device(self._device):
-            try:
-                compiled = self.compile(*pointers)
-                # Loads the binary, and refuses one that needs more than the card has. `run` would do so only once.
-                compiled._init_handles()
-                run = compiled.run
-            except Exception as error:
-                raise KernelUnavailable(f"{self.name} cannot be built for {self.facts.name}: {error!r}") from error
-            head = (compiled.function, compiled.packed_metadata, None, None, None)
-            tail = tuple(self.settings[name] for name in self.kernel.arg_names[len(pointers) :])
-            run(*self.grid, torch._C._cuda_getCurrentRawStream(self._device), *head, *pointers, *tail)
-        aligned = all(pointer.data_ptr() % 16 == 0 for pointer in pointers if isinstance(pointer, torch.Tensor))
-        # Triton's AMD back end also specializes on the size of each tensor's storage.
-        if aligned and not self.facts.is_amd:
-            run, head = _unwrapped(run, head)
-            self._head, self._tail, self._run = head, tail, run
+        if _unbuildable and self.variant in _unbuildable:
+            raise KernelUnavailable(_unbuildable[self.variant])
+        try:
+            with _one_build:
+                compiled = self.compile()
+                # Loads the binary, and refuses one that needs more than the card has.
+                self._through_triton = compiled[self.grid]
+        except Exception as error:
+            if "out of memory" in str(error):
+                raise torch.OutOfMemoryError(f"there is no room to load {self.name}: {error}") from error
+            _unbuildable[self.variant] = f"{self.name} cannot be built for {self.facts.name}: {error!r}"
+            raise KernelUnavailable(_unbuildable[self.variant]) from error
+        _loaded[id(compiled)] = compiled
+        self.direct = self._shortcut(compiled)
+
+    def _arguments(self, values: Sequence[Any]) -> list[Any]:
+        """From one value for each of `tensors`, one for each of `pointers`."""
+        remaining = iter(values)
+        return [
+            tuple([next(remaining) for _ in pointer])
+            if type(pointer) is tuple
+            else next(remaining)
+            if pointer is None or type(pointer) is Tensor
+            else pointer.describe(_Address(base) if type(base := next(remaining)) is int else base)
+            for pointer in self.pointers
+        ]
+
+    def _shortcut(self, compiled: Any) -> internals.DirectLaunch | None:
+        if any(isinstance(pointer, Described) for pointer in self.pointers):
+            encode = internals.launch_encoder(compiled, self.grid, self._tail)
+            return encode and self._encoding_once(encode)
+        direct = internals.direct_launch(compiled, self.grid, self._tail)
+        if direct is None or not any(isinstance(pointer, tuple) for pointer in self.pointers):
+            return direct
+        return lambda stream, addresses: direct(stream, self._arguments(addresses))
+
+    def _encoding_once(self, encode: Any) -> internals.DirectLaunch:
+        """Encoding descriptors takes three times as long as the launch, and torch's allocator repeats addresses."""
+
+        def direct(stream: int, addresses: list[Any]) -> None:
+            key = (self, stream, *addresses)
+            launch = cached(key)
+            if launch is None:
+                keep(key, launch := encode(stream, self._arguments(addresses)), kilobytes=3)
+            launch()
+
+        return direct
 
 
-def _unwrapped(launcher: Any, head: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]:
-    """Triton 3.6's C launcher, where the Python around it has no scratch memory or descriptors to prepare."""
-    is_bare = str(triton_version()).startswith("3.6.") and isinstance(launcher.launch, types.BuiltinFunctionType)
-    if not is_bare or launcher.global_scratch_size or launcher.profile_scratch_size:
-        return launcher, head
-    return launcher.launch, (head[0], launcher.launch_cooperative_grid, launcher.launch_pdl, None, None, *head[1:])
+class _Address(int):
+    """All that encoding a descriptor asks of a tensor."""
+
+    def data_ptr(self) -> int:
+        return int(self)
+
+
+def _specialization(value: Any, is_specialized: bool) -> Hashable:
+    if isinstance(value, Tensor):
+        return value.dtype, value.data_ptr() % 16 == 0
+    if isinstance(value, Described):
+        return value.tensor.dtype, value.block
+    if isinstance(value, tuple):
+        return tuple(_specialization(member, True) for member in value)
+    if type(value) is int:
+        return is_specialized and (value == 1, value % 16 == 0), value >= 2**31
+    return float if type(value) is float else repr(value)

@@ -1,38 +1,263 @@
-"""Caches from the description of a call to its finished plan."""
+"""A plan is the allocations and launches of one kind of call. It is recorded once, on stand-ins, and then replayed.
 
-from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+A *stand-in* is a meta tensor with the shape, strides, dtype and alignment of a real one. Views of it cost a call
+nothing: a launch needs only their addresses.
+"""
 
-Plan = TypeVar("Plan")
+import contextlib
+import pkgutil
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-# A server that sees a new shape in every batch must not grow without end. Plans are cheap to make again.
-_MOST_PLANS = 4096
-_caches: list["PlanCache[Any]"] = []
-_provisional_while: set[Callable[[], bool]] = set()
+import torch
+from torch import Tensor
 
+from trinorm.runtime import internals
+from trinorm.runtime.backend import CannotServe, is_interpreting
+from trinorm.runtime.device import DeviceFacts
+from trinorm.runtime.launch import Launch, recordings
+from trinorm.runtime.tracing import is_capturing
 
-class PlanCache(dict[Hashable, Plan]):
-    """A dictionary, so that a hit costs one `get`. Keys hold shapes, strides, dtypes and options, never values."""
+# By name. One that is absent is None.
+Tensors = Mapping[str, Any]
+# From a call's tensors, in order, to its results. It takes over the list, to free each tensor after its last use.
+Runner = Callable[[list[Any]], list[Any]]
 
-    def __init__(self) -> None:
-        super().__init__()
-        _caches.append(self)
-
-    def keep(self, key: Hashable, plan: Plan) -> Plan:
-        if any(condition() for condition in tuple(_provisional_while)):
-            return plan
-        if len(self) >= _MOST_PLANS:
-            self.clear()
-        self[key] = plan
-        return plan
-
-
-def forget_plans() -> None:
-    """Make every later call plan again, as it must once the tuning tables have changed."""
-    for cache in _caches:
-        cache.clear()
+_threads = threading.local()
 
 
-def keep_no_plans_while(condition: Callable[[], bool]) -> None:
-    """From now on, a plan made while `condition()` holds serves that call alone. The next call plans again."""
-    _provisional_while.add(condition)
+class Shape(NamedTuple):
+    """A contiguous tensor that does not exist yet."""
+
+    sizes: Sequence[int]
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True)
+class Call:
+    """One pass over plain tensors, and the two ways to make it."""
+
+    name: str
+    planner: str  # "module:function". That takes the plan, stand-ins for `given` and for `results`, and the options
+    reference: Callable[[Tensors, Any], Tensors]  # from `given` and the options to the results
+    given: Tensors
+    results: Mapping[str, Shape | str | None]  # a name is that of the given tensor which the result overwrites
+    options: Any
+    is_training: bool = False  # whether a backward pass will follow this one
+
+
+class _Function(NamedTuple):
+    """A step that is torch's."""
+
+    function: Callable[..., object]
+    tensors: Sequence[Tensor | None]
+    direct: None = None
+
+    def __call__(self, *tensors: Tensor | None) -> None:
+        self.function(*tensors)
+
+
+class Plan:
+    """Records what the call's planner does.
+
+    `configs` holds each tunable kernel's configuration, by its tunable and key. Those that are given override the
+    store's. `similar` gives the rehearsals on which the store may tune what is missing.
+    """
+
+    def __init__(
+        self,
+        call: Call,
+        backend: str,
+        facts: DeviceFacts,
+        configs: Mapping[tuple[Any, Any], Any] | None = None,
+        similar: Callable[[], Sequence[Any]] | None = None,
+    ) -> None:
+        self.backend, self.facts, self.configs, self.similar = backend, facts, dict(configs or {}), similar
+        self.is_training = call.is_training
+        self.is_provisional = False  # whether it serves this call alone
+        self._steps: list[Launch | _Function] = []
+        self._last_steps: list[_Function] = []
+        self._buffers: list[Any] = [None if tensor is None else stand_in(tensor) for tensor in call.given.values()]
+        self._given_count = len(self._buffers)
+        own = dict(zip(call.given, self._buffers, strict=True))
+        given = {name: self.copy(own[name]) if _is_lazy(tensor) else own[name] for name, tensor in call.given.items()}
+        results: dict[str, Any] = {}
+        self._results: list[Any] = []
+        for name, result in call.results.items():
+            if isinstance(result, str):
+                results[name] = given[result]
+                if given[result] is not own[result]:
+                    self._last_steps.append(_Function(Tensor.copy_, (own[result], given[result])))
+            else:
+                results[name] = result and self.new(*result)
+            self._results.append(own[result] if isinstance(result, str) else results[name])
+        self._overwrites = any(isinstance(result, str) for result in call.results.values())
+        pkgutil.resolve_name(call.planner)(self, given, results, call.options)
+        self._steps += reversed(self._last_steps)
+
+    def require(self, condition: object, reason: str) -> None:
+        """Pass the call on to the next back end, for this reason, unless the condition holds."""
+        if not condition:
+            raise CannotServe(reason)
+
+    def new(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """A contiguous buffer. It lives from its first use to its last.
+
+        An in-place call allocates them all before its first step, so that running out of memory loses nothing. So a
+        loop over blocks should reuse its buffers.
+        """
+        self._buffers.append(torch.empty(tuple(shape), dtype=dtype, device="meta"))
+        return self._buffers[-1]
+
+    def launch(self, kernel: Any, grid: Sequence[int], *pointers: Any, **settings: Any) -> None:
+        """The arguments are `Launch`'s."""
+        self._steps.append(Launch(kernel, grid, self.facts, *pointers, **settings))
+
+    def call(self, function: Callable[..., object], *tensors: Tensor | None) -> None:
+        """Torch's own operations, which write into some of these tensors. What they return is dropped."""
+        self._steps.append(_Function(function, tensors))
+
+    def copy(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        copied = self.new(tensor.shape, dtype or tensor.dtype)
+        self.call(Tensor.copy_, copied, tensor)
+        return copied
+
+    def dense(self, tensor: Any) -> Any:
+        """The tensor if it is None, or contiguous from a multiple of 16 bytes. Else such a copy."""
+        return (
+            tensor if tensor is None or (tensor.is_contiguous() and tensor.data_ptr() % 16 == 0) else self.copy(tensor)
+        )
+
+    def reshape(self, tensor: Tensor, shape: Sequence[int]) -> Tensor:
+        """A view where there is one, else a copy."""
+        try:
+            return tensor.view(tuple(shape))
+        except RuntimeError:
+            return self.copy(tensor).view(tuple(shape))
+
+    def write_back(self, result: Tensor, written: Tensor) -> None:
+        """For a planner that writes to what may be a copy of a result: if so, copy it back after all other steps."""
+        if written.untyped_storage() is not result.untyped_storage():
+            self._last_steps.append(_Function(Tensor.copy_, (result, written.view(result.shape))))
+
+    @property
+    def launches(self) -> list[Launch]:
+        return [step for step in self._steps if isinstance(step, Launch)]
+
+    def build(self) -> Runner:
+        """Load every kernel, so that one which cannot be built is known before any runs."""
+        device = self.facts.device
+        if is_interpreting():
+            from trinorm.runtime.interpreter import fault
+
+            cause = fault(any(buffer is not None and buffer.dtype == torch.bfloat16 for buffer in self._buffers))
+            self.require(cause is None, f"Triton's interpreter {cause}")
+        with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
+            if device.type == "cuda":
+                _bind_context()
+            for launch in self.launches:
+                launch.build()
+
+        slots = {id(buffer.untyped_storage()): slot for slot, buffer in enumerate(self._buffers) if buffer is not None}
+        places = [[_place(tensor, slots, self._buffers) for tensor in step.tensors] for step in self._steps]
+        first: dict[int, int] = {}
+        last: dict[int, int] = {}
+        for index, used in enumerate(places):
+            for slot in (place.slot for place in used if place):
+                first.setdefault(slot, 0 if self._overwrites else index)
+                last[slot] = index
+        results = [None if tensor is None else slots[id(tensor.untyped_storage())] for tensor in self._results]
+        script = [
+            (
+                [
+                    (slot, internals.allocator(self._buffers[slot], device))
+                    for slot, start in first.items()
+                    if start == index and slot >= self._given_count
+                ],
+                step,
+                [place[:2] if place else (None, 0) for place in used],
+                used,
+                [slot for slot, end in last.items() if end == index and slot not in results],
+            )
+            for index, (step, used) in enumerate(zip(self._steps, places, strict=True))
+        ]
+        return _replaying(script, len(self._buffers) - self._given_count, results, device)
+
+
+def stand_in(tensor: Tensor) -> Tensor:
+    offset = tensor.data_ptr() % 16 // tensor.itemsize
+    reach = sum(max(size - 1, 0) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    storage = torch.empty(offset + reach + 1, dtype=tensor.dtype, device="meta")
+    return storage.as_strided(tensor.shape, tensor.stride(), offset)
+
+
+def _is_lazy(tensor: Tensor | None) -> bool:
+    """Whether its values are not in its memory: it has the negative bit, or is autograd's zeros, which have none."""
+    return tensor is not None and (tensor.is_neg() or (tensor.data_ptr() == 0 and not tensor.is_meta))
+
+
+class _Place(NamedTuple):
+    """Where a stand-in lies in a buffer."""
+
+    slot: int
+    bytes: int
+    view: tuple[Sequence[int], Sequence[int], int] | None  # None for the whole buffer
+
+    def tensor(self, held: Sequence[Any]) -> Tensor:
+        buffer: Tensor = held[self.slot]
+        if self.view is None:
+            return buffer
+        shape, strides, offset = self.view
+        return buffer.as_strided(shape, strides, buffer.storage_offset() + offset)
+
+
+def _place(tensor: Tensor | None, slots: Mapping[int, int], buffers: Sequence[Tensor]) -> _Place | None:
+    if tensor is None:
+        return None
+    slot = slots.get(id(tensor.untyped_storage()))
+    assert slot is not None and tensor.dtype == buffers[slot].dtype, "a planner may only view what its plan gave it"
+    offset = int(tensor.storage_offset() - buffers[slot].storage_offset())
+    view = None if tensor is buffers[slot] else (tensor.shape, tensor.stride(), offset)
+    return _Place(slot, offset * tensor.itemsize, view)
+
+
+def _bind_context() -> None:
+    # A new thread has no CUDA context until it calls the runtime, as this does. Triton calls only the driver.
+    is_capturing()
+    _threads.has_context = True
+
+
+def _replaying(script: Sequence[Any], new_count: int, results: Sequence[int | None], device: torch.device) -> Runner:
+    room, index = [None] * new_count, device.index if device.type == "cuda" else None
+    current_device, current_stream = internals.current_device, internals.current_stream
+    has_hooks = internals.launch_hooks()
+
+    def run(held: list[Any]) -> list[Any]:
+        stream = None
+        if index is not None:
+            if current_device() != index or not hasattr(_threads, "has_context"):
+                with torch.cuda.device(index):
+                    _bind_context()
+                    return run(held)
+            if not (recordings or has_hooks()):
+                stream = current_stream(index)
+        held += room
+        for fresh, step, offsets, places, spent in script:
+            for slot, allocate in fresh:
+                held[slot] = allocate()
+            if stream is None or step.direct is None:
+                step(*[place and place.tensor(held) for place in places])
+            else:
+                try:
+                    step.direct(stream, [None if slot is None else held[slot].data_ptr() + at for slot, at in offsets])
+                except Exception:
+                    # The shortcut does not fit this release, and has launched nothing. A fault of CUDA's comes again.
+                    step.direct = None
+                    step(*[place and place.tensor(held) for place in places])
+            for slot in spent:
+                held[slot] = None
+        return [None if slot is None else held[slot] for slot in results]
+
+    return run

@@ -50,6 +50,31 @@ def gpu_time(fn: Callable[[], object], *, replays: int = 15, seconds: float = 0.
         return statistics.median(_replay(graph, flush, max(3, min(replays, int(seconds * 1e6 / first)))))
 
 
+def queued_time(fn: Callable[[], object], *, repeats: int, seconds: float) -> float:
+    """`gpu_time` for a function that has run before, without a graph: a capture would break other threads' calls.
+
+    The cache is flushed for as long as the host needs to queue the function's work, so the GPU never waits for it.
+    """
+    flush = torch.empty(_FLUSH_BYTES, dtype=torch.uint8, device="cuda")
+
+    def timed(work: Callable[[], object], flushes: int, count: int) -> list[float]:
+        events = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in range(count)]
+        for start, end in events:
+            for _ in range(flushes):
+                flush.zero_()
+            start.record()
+            work()
+            end.record()
+        events[-1][1].synchronize()
+        return [start.elapsed_time(end) * 1e3 for start, end in events]
+
+    [flush_time], start = timed(flush.zero_, 1, 1), time.perf_counter()
+    fn()
+    flushes = 2 + int(2e6 * (time.perf_counter() - start) / flush_time)
+    [first] = timed(fn, flushes, 1)
+    return statistics.median(timed(fn, flushes, max(3, min(repeats, int(seconds * 1e6 / first)))))
+
+
 def wall_time(fn: Callable[[], object], calls: int = 1) -> float:
     """The mean time of back-to-back calls, host work included, from an idle GPU to an idle GPU."""
     _finish_queued_work()

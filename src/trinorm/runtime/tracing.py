@@ -1,7 +1,13 @@
 """Whether a call may launch kernels directly, or must show itself to a tracer or transform."""
 
+import sys
+from collections.abc import Iterable
+from typing import Any
+
 import torch
-from torch._C import _are_functorch_transforms_active, _get_tracing_state, _len_torch_dispatch_stack
+from torch.compiler import is_compiling
+
+from trinorm.runtime.internals import dispatch_mode_count, is_transformed, is_transformed_while_compiling
 
 # A tuple, because the compiler of torch 2.7 cannot look a class up in a set.
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter, type(None))
@@ -9,21 +15,27 @@ are_plain_types = frozenset(PLAIN_TYPES).issuperset
 
 
 def is_traced() -> bool:
-    """True under the compiler, `make_fx`, fake tensors or any other dispatch mode, functorch and `jit.trace`."""
-    return (
-        torch.compiler.is_compiling()
-        or _len_torch_dispatch_stack() > 0
-        or _are_functorch_transforms_active()
-        or _get_tracing_state() is not None
-    )
+    """True under the compiler, `make_fx`, fake tensors or any other dispatch mode."""
+    return is_compiling() or dispatch_mode_count() > 0
 
 
-def needs_reference() -> bool:
-    """True where only plain torch operations will do: functorch, forward-mode derivatives and `jit.trace`."""
-    if torch.compiler.is_compiling():
-        return _are_functorch_transforms_active()
-    return (
-        _are_functorch_transforms_active()
-        or torch.autograd.forward_ad._current_level >= 0
-        or _get_tracing_state() is not None
-    )
+def needs_reference(tensors: Iterable[Any] = ()) -> bool:
+    """True where only plain torch operations will do: `torch.func`, forward-mode derivatives, `jit.trace` and ONNX."""
+    if is_compiling():
+        return is_transformed_while_compiling() or ("torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export())
+    return is_transformed(tensors)
+
+
+def is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def has_dtensor(tensors: Iterable[object]) -> bool:
+    for tensor in tensors:
+        # Their module loads slowly, and where it was never imported there can be none.
+        if type(tensor) not in PLAIN_TYPES and "torch.distributed.tensor" in sys.modules:
+            from torch.distributed.tensor import DTensor
+
+            if isinstance(tensor, DTensor):
+                return True
+    return False

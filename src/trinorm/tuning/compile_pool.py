@@ -19,8 +19,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from multiprocessing.connection import Pipe
 from typing import Any
 
-import torch
-
 from trinorm.runtime.launch import Launch
 
 _MOST_WORKERS = 16
@@ -43,11 +41,11 @@ class CompilePool:
         self._lock = threading.Lock()
         self._closed = False
 
-    def submit(self, launch: Launch, pointers: tuple[Any, ...]) -> "Future[str | None]":
+    def submit(self, launch: Launch) -> "Future[str | None]":
         """Start compiling. The result is None, or why the caller must not try to compile this launch itself."""
-        variant = _variant(launch, pointers)
+        variant = launch.variant
         if variant not in self._jobs:
-            self._jobs[variant] = self._threads.submit(self._compile, launch, pointers)
+            self._jobs[variant] = self._threads.submit(self._compile, launch)
         return self._jobs[variant]
 
     def close(self) -> None:
@@ -59,11 +57,11 @@ class CompilePool:
                 worker.stop()
         self._threads.shutdown()
 
-    def _compile(self, launch: Launch, pointers: tuple[Any, ...]) -> str | None:
+    def _compile(self, launch: Launch) -> str | None:
         thread = threading.get_ident()
         try:
             message = io.BytesIO()
-            _KernelPickler(message).dump((launch, pointers))
+            _KernelPickler(message).dump(launch)
             with self._lock:
                 if self._closed:
                     return None
@@ -132,27 +130,3 @@ def _worker_count() -> int:
     # Under torchrun, each rank on this machine may be tuning. One core is left for the timing.
     ranks = int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
     return max(1, min(_MOST_WORKERS, len(os.sched_getaffinity(0)) // ranks - 1))
-
-
-def _variant(launch: Launch, pointers: tuple[Any, ...]) -> Hashable:
-    """What Triton specializes on, so that launches that differ only in their sizes share one job."""
-    run_time = {param.name: not param.do_not_specialize for param in launch.kernel.params if not param.is_constexpr}
-    settings = frozenset(
-        (name, _value_variant(value, run_time[name]) if name in run_time else repr(value))
-        for name, value in launch.settings.items()
-    )
-    return launch.kernel, launch.facts.arch, tuple(_value_variant(pointer, True) for pointer in pointers), settings
-
-
-def _value_variant(value: Any, is_specialized: bool) -> Hashable:
-    if isinstance(value, torch.Tensor):
-        return value.dtype
-    if isinstance(value, tuple):
-        return tuple(_value_variant(member, True) for member in value)
-    if type(value) is int:
-        return is_specialized and (value == 1, value % 16 == 0), value >= 2**31
-    if type(value) is float:
-        return float
-    if hasattr(value, "block_shape"):
-        return value.base.dtype, tuple(value.block_shape), repr(getattr(value, "layout", None))
-    return repr(value)

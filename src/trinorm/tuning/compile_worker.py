@@ -8,6 +8,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from trinorm.runtime.device import DeviceFacts
+from trinorm.runtime.internals import build_launcher
 
 
 class CompileOnlyDriver:
@@ -31,7 +32,7 @@ def serve(descriptor: int) -> None:
     connection.send_bytes(b"ready")
     while True:
         try:
-            _compile(*connection.recv())
+            _compile(connection.recv())
         except EOFError:
             # The parent is gone. Python's own clean-up would take a second with torch loaded.
             os._exit(0)
@@ -41,11 +42,9 @@ def serve(descriptor: int) -> None:
         connection.send_bytes(b"done")
 
 
-def _compile(launch: Any, pointers: tuple[Any, ...]) -> None:
+def _compile(launch: Any) -> None:
     triton.runtime.driver.set_active(CompileOnlyDriver(launch.facts))
-    compiled = launch.compile(*pointers)
+    compiled = launch.compile()
     if not launch.facts.is_amd:
         # Triton builds a C stub for each signature at its first launch, which would hold up the parent.
-        from triton.backends.nvidia.driver import CudaLauncher
-
-        CudaLauncher(compiled.src, compiled.metadata)
+        build_launcher(compiled)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic
 
+from trinorm.runtime.backend import CannotServe
 from trinorm.runtime.device import DeviceFacts
 from trinorm.tuning import storage
 from trinorm.tuning.settings import Settings
@@ -56,13 +57,15 @@ def choose(tunable: Tunable[Key, Config], key: Key, facts: DeviceFacts, sources:
         config = fitting_config(tunable, key, facts, entry) if entry else None
         if config is not None:
             return Choice(config, source)
-    return Choice(tunable.heuristic(key, facts), None)
+    candidates = tunable.candidates(key, facts)
+    if not candidates:
+        raise CannotServe(f"no configuration of {tunable.name} fits the card's registers and shared memory for {key}")
+    return Choice(candidates[0], None)
 
 
 def fitting_config(tunable: Tunable[Key, Config], key: Key, facts: DeviceFacts, entry: Entry) -> Config | None:
     """A stored entry only selects among the kernel's own configurations, so no value from a file reaches a kernel."""
-    offered = (tunable.heuristic(key, facts), *tunable.candidates(key, facts))
-    return next((config for config in offered if fields_of(config) == entry.config), None)
+    return next((config for config in tunable.candidates(key, facts) if fields_of(config) == entry.config), None)
 
 
 def _distance(gpu: Gpu, other: Gpu) -> float:

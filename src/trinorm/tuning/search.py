@@ -4,15 +4,16 @@ import math
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Generic
+from typing import Any, Generic
 
 import torch
 
 from trinorm.runtime.backend import KernelUnavailable
-from trinorm.runtime.timing import gpu_time
-from trinorm.tuning.tunable import Config, Trial
+from trinorm.runtime.rehearsal import worst_error
+from trinorm.runtime.timing import queued_time
+from trinorm.tuning.tunable import Config
 
-Run = Callable[[], Sequence[torch.Tensor]]
+Run = Callable[[], Sequence[Any]]
 
 # Every candidate is timed briefly. The few that come close to the best are timed again, taking turns, so that a
 # drift of the clocks or the temperature touches them all alike.
@@ -29,6 +30,13 @@ class WrongResult(Exception):
 
 
 @dataclass(frozen=True)
+class Trial(Generic[Config]):
+    prepare: Callable[[Config], Run]  # builds the work with a configuration
+    expected: Callable[[], Sequence[Any]]
+    tolerance: float  # the largest relative L2 error of a right result
+
+
+@dataclass(frozen=True)
 class Ranking(Generic[Config]):
     winner: Config | None  # None if no configuration gave the right result
     microseconds: Mapping[Config, float]
@@ -38,15 +46,14 @@ class Ranking(Generic[Config]):
 
 def search(trial: Trial[Config], configs: Sequence[Config], incumbent: Config) -> Ranking[Config]:
     expected = trial.expected()
-    sizes = [_length(tensor) for tensor in expected]
     times: dict[Config, float] = {}
     skipped: dict[Config, str] = {}
     wrong: dict[Config, str] = {}
     for config in configs:
         try:
             run = trial.prepare(config)
-            _check(run, expected, sizes, trial.tolerance)
-            times[config] = gpu_time(run, replays=5, seconds=0.002)
+            _check(run, expected, trial.tolerance)
+            times[config] = queued_time(run, repeats=5, seconds=0.004)
         except KernelUnavailable as error:
             skipped[config] = str(error)
         except WrongResult as error:
@@ -69,33 +76,28 @@ def search(trial: Trial[Config], configs: Sequence[Config], incumbent: Config) -
     return Ranking(winner, times, skipped, wrong)
 
 
-def _check(run: Run, expected: Sequence[torch.Tensor], sizes: Sequence[float], tolerance: float) -> None:
+def _check(run: Run, expected: Sequence[Any], tolerance: float) -> None:
     # The allocator hands a candidate the memory that still holds the last one's right result. Spoil it first, or a
     # kernel that leaves part of its output unwritten would pass.
     _spoil(run())
-    for index, (result, exact, size) in enumerate(zip(run(), expected, sizes, strict=True)):
-        if result.shape != exact.shape:
-            raise WrongResult(f"result {index} has shape {tuple(result.shape)}, expected {tuple(exact.shape)}")
-        error = _length(result - exact)
-        if not error <= tolerance * size:
-            relative = error / size if size else math.inf
-            raise WrongResult(f"result {index} has a relative error of {relative:.2g}, over {tolerance:.2g}")
+    index, error = worst_error(run(), expected)
+    if not error <= tolerance:
+        raise WrongResult(f"result {index} has a relative error of {error:.2g}, over {tolerance:.2g}")
 
 
-def _spoil(results: Sequence[torch.Tensor]) -> None:
+def _spoil(results: Sequence[torch.Tensor | None]) -> None:
     for result in results:
-        result.detach().fill_(math.nan)
-
-
-def _length(tensor: torch.Tensor) -> float:
-    return float(torch.linalg.vector_norm(tensor.detach(), dtype=torch.promote_types(tensor.dtype, torch.float32)))
+        if result is not None:
+            result.fill_(math.nan)
 
 
 def _time_in_turns(runs: Mapping[Config, Run]) -> dict[Config, list[float]]:
     samples: dict[Config, list[float]] = {config: [] for config in runs}
-    for turn in range(_ROUNDS):
+    for run in runs.values():
+        run()
+    for _ in range(_ROUNDS):
         for config, run in runs.items():
-            samples[config].append(gpu_time(run, replays=9, seconds=0.004, warm_up=turn == 0))
+            samples[config].append(queued_time(run, repeats=9, seconds=0.008))
     return samples
 
 

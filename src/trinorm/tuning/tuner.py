@@ -2,9 +2,9 @@
 
 import contextlib
 import dataclasses
-import threading
+import functools
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,22 +12,19 @@ import torch
 
 from trinorm.runtime.backend import KernelUnavailable, is_interpreting, triton_version
 from trinorm.runtime.device import DeviceFacts
-from trinorm.runtime.launch import recording
+from trinorm.runtime.internals import on_fresh_thread
+from trinorm.tuning.buckets import Bucket
 from trinorm.tuning.compile_pool import CompilePool
 from trinorm.tuning.lookup import Choice
 from trinorm.tuning.search import Ranking, Run, search
 from trinorm.tuning.table import Entry, Gpu, Table, fields_of
-from trinorm.tuning.tunable import Tunable
 
 Jobs = dict[Any, list["Future[str | None]"]]
-
-_tuning_threads = threading.local()
 
 
 @dataclass(frozen=True)
 class Task:
-    tunable: Tunable[Any, Any]
-    key: Any
+    bucket: Bucket
     incumbent: Choice[Any]
 
 
@@ -53,51 +50,29 @@ class Outcome:
     def as_table(self, facts: DeviceFacts) -> Table:
         assert self.ranking is not None
         notes = {"us": round(self.ranking.microseconds[self.winner], 1)}
-        entry = Entry(self.task.tunable.name, fields_of(self.task.key), fields_of(self.winner), notes)
+        bucket = self.task.bucket
+        entry = Entry(bucket.tunable.name, fields_of(bucket.key), fields_of(self.winner), notes)
         return Table.of(Gpu.of(facts), str(triton_version()), [entry])
-
-
-def is_tuning_thread() -> bool:
-    return hasattr(_tuning_threads, "marked")
 
 
 def tune(tasks: Sequence[Task], facts: DeviceFacts, finished: Callable[[Outcome], None]) -> None:
     """Call `finished` with each task's outcome as soon as it is known."""
-    # A thread of its own starts with none of the caller's state: no autocast, inference mode, default device,
-    # checkpointing hooks, memory pool, or dispatch keys that a custom operation switched off.
-    with (
-        ThreadPoolExecutor(1, thread_name_prefix="trinorm-tune", initializer=_enter, initargs=(facts,)) as thread,
-        contextlib.closing(CompilePool()) as pool,
-    ):
-        pending = [(task, thread.submit(_start_compiling, task, facts, pool).result()) for task in tasks]
-        for task, jobs in pending:
+    with contextlib.closing(CompilePool()) as pool:
+        pending = on_fresh_thread(lambda: [_start_compiling(task, facts, pool) for task in tasks], facts.device)
+        for task, jobs in zip(tasks, pending, strict=True):
             unbuildable = {config: cause for config, cause in _wait(jobs) if cause}
-            finished(thread.submit(_measure, task, facts, list(jobs), unbuildable).result())
+            finished(on_fresh_thread(functools.partial(_measure, task, facts, list(jobs), unbuildable), facts.device))
     torch.cuda.empty_cache()
-
-
-def _enter(facts: DeviceFacts) -> None:
-    _tuning_threads.marked = True
-    # During a backward pass the caller is autograd's own thread for this GPU, which a trial must not wait for.
-    torch.autograd.set_multithreading_enabled(False)
-    if facts.device.type == "cuda":
-        torch.cuda.set_device(facts.device)
 
 
 def _start_compiling(task: Task, facts: DeviceFacts, pool: CompilePool) -> Jobs:
     """Every configuration to time, with the compilations that it waits for."""
-    tunable, key = task.tunable, task.key
-    configs = (task.incumbent.config, tunable.heuristic(key, facts), *tunable.candidates(key, facts))
-    jobs: Jobs = {config: [] for config in configs}
-    if is_interpreting():
-        return jobs
-    # Compiling ahead only saves time. Whatever goes wrong here is reported if it does so again on the GPU.
-    with contextlib.suppress(Exception):
-        trial = tunable.trial(key, dataclasses.replace(facts, device=torch.device("meta")))
-        for config in jobs:
-            with contextlib.suppress(KernelUnavailable), recording(run=False) as records:
-                trial.prepare(config)()
-                jobs[config] = [pool.submit(launch, pointers) for launch, pointers in records]
+    bucket = task.bucket
+    jobs: Jobs = {config: [] for config in (task.incumbent.config, *bucket.tunable.candidates(bucket.key, facts))}
+    for config in () if is_interpreting() else jobs:
+        # Compiling ahead only saves time. Whatever goes wrong here is reported if it does so again on the GPU.
+        with contextlib.suppress(Exception):
+            jobs[config] = [pool.submit(launch) for launch in bucket.launches(config, facts)]
     return jobs
 
 
@@ -115,13 +90,14 @@ def _measure(task: Task, facts: DeviceFacts, configs: Sequence[Any], unbuildable
         return trial.prepare(config)
 
     try:
-        trial = task.tunable.trial(task.key, facts)
+        trial = task.bucket.trial(facts)
         return Outcome(task, search(dataclasses.replace(trial, prepare=prepare), configs, task.incumbent.config))
     except torch.OutOfMemoryError:
         return Outcome(task, None, "the GPU has too little free memory")
     except Exception as error:
         if not _still_works(facts.device):
-            raise RuntimeError(f"{task.tunable.name} faulted with {tried[-1]} while tuning {task.key}") from error
+            name, key = task.bucket.tunable.name, task.bucket.key
+            raise RuntimeError(f"{name} faulted with {tried[-1]} while tuning {key}") from error
         return Outcome(task, None, f"{type(error).__name__}: {error}")
 
 

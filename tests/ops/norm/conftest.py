@@ -1,18 +1,16 @@
-from types import SimpleNamespace
-
 import pytest
 
-from trinorm.ops.norm import routes
-from trinorm.runtime.plans import forget_plans
+from trinorm.ops.norm.triton import backward, forward
+from trinorm.runtime.cache import forget_plans
 
 
 @pytest.fixture
-def force_tiling(monkeypatch):
-    """Makes both passes use one tiling, so that small inputs reach loops, edges and the kernels for wide rows."""
+def force_config(monkeypatch):
+    """Makes both passes use one configuration, so that small inputs reach loops, edges and wide rows' kernels."""
 
-    def force(tiling):
-        for name in ("FORWARD", "BACKWARD"):
-            monkeypatch.setattr(routes, name, SimpleNamespace(config=lambda key, facts: tiling))
+    def force(config):
+        for module in (forward, backward):
+            monkeypatch.setattr(module, "configure", lambda *_: config)
         forget_plans()
 
     yield force

@@ -8,21 +8,20 @@ from support.accuracy import relative_error
 from support.norms import CENTERS, by_formula, check, draw
 
 import trinorm
-from trinorm.ops.norm import plan
-from trinorm.ops.norm.formula import LAYOUTS
-from trinorm.ops.norm.tilings import Tiling
+from trinorm.ops.norm.options import LAYOUTS
+from trinorm.ops.norm.triton.configs import Config
 from trinorm.runtime.launch import recording
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 # The same 50 columns as one tile, as several in registers, streamed whole, and streamed in segments.
-TILINGS = {
-    "one tile": Tiling(8, 64, 1),
-    "chunks": Tiling(8, 32, 1, stages=3),
-    "reread": Tiling(8, 32, 1, reread=True),
-    "streamed": Tiling(32, 32, 1, streamed=True, programs_per_sm=0),
-    "segments": Tiling(32, 16, 1, streamed=True, stages=3, programs_per_sm=2),
+CONFIGS = {
+    "one tile": Config(8, 64, 1),
+    "chunks": Config(8, 32, 1, stages=3),
+    "reread": Config(8, 32, 1, reread=True),
+    "streamed": Config(32, 32, 1, streamed=True, programs_per_sm=0),
+    "segments": Config(32, 16, 1, streamed=True, stages=3, programs_per_sm=2),
 }
-each_tiling = pytest.mark.parametrize("tiling", TILINGS.values(), ids=TILINGS)
+each_config = pytest.mark.parametrize("config", CONFIGS.values(), ids=CONFIGS)
 each_norm = pytest.mark.parametrize("function", CENTERS)
 
 
@@ -30,26 +29,26 @@ def affine(function, *shape, **options):
     return draw(*shape, **options), draw(*shape, **options) if "layer_norm" in function else None
 
 
-@each_tiling
+@each_config
 @pytest.mark.parametrize(
     ("function", "dtype"),
     [("layer_norm", torch.float32), ("add_rms_norm", torch.bfloat16), ("add_layer_norm", torch.float16)],
 )
-def test_every_kernel(function, dtype, tiling, force_tiling, device):
-    force_tiling(tiling)
+def test_every_kernel(function, dtype, config, force_config, device):
+    force_config(config)
     x, residual = (draw(35, 50, device=device, dtype=dtype) for _ in range(2))
     names = check(
         function, x, residual if "add" in function else None, *affine(function, 50, device=device, dtype=dtype)
     )
-    assert ("norm_streamed_backward" in names) == tiling.streamed
-    assert ("norm_segment_moments" in names) == (tiling is TILINGS["segments"])
+    assert ("norm_streamed_backward" in names) == config.streamed
+    assert ("norm_segment_moments" in names) == (config is CONFIGS["segments"])
 
 
 @pytest.mark.parametrize("streamed", [False, True])
-def test_partial_sums_with_64_bit_offsets(streamed, force_tiling, monkeypatch, device):
-    monkeypatch.setattr(plan, "LARGEST_SMALL_OFFSET", 0)
-    force_tiling(Tiling(4, 16, 1, streamed, programs_per_sm=1))
-    assert "norm_sum_partials" in check(
+def test_partial_sums_with_64_bit_offsets(streamed, force_config, monkeypatch, device):
+    monkeypatch.setattr("trinorm.ops.norm.triton.configs.LARGEST_SMALL_OFFSET", 0)
+    force_config(Config(4, 16, 1, streamed, programs_per_sm=1))
+    assert "add_shares_kernel" in check(
         "layer_norm", draw(19, 13, device=device), None, *affine("layer_norm", 13, device=device)
     )
 
@@ -116,9 +115,9 @@ def test_views_that_the_kernels_cannot_address(device):
     check("rms_norm", negated, None, negated[0])
 
 
-@each_tiling
-def test_rows_far_from_zero(tiling, force_tiling, device):
-    force_tiling(tiling)
+@each_config
+def test_rows_far_from_zero(config, force_config, device):
+    force_config(config)
     x = 40000 + torch.arange(4.0, device=device).repeat(2, 12)
     expected = torch.tensor([-1.342, -0.447, 0.447, 1.342], device=device).repeat(2, 12)
     torch.testing.assert_close(trinorm.layer_norm(x, 48), expected, atol=5e-4, rtol=0)
@@ -132,8 +131,8 @@ def test_a_weight_with_zeros(function, device):
     check(function, draw(5, 32, device=device), None, weight)
 
 
-def test_weight_gradients_of_many_bf16_rows_are_summed_in_fp32(force_tiling, device):
-    force_tiling(Tiling(4096, 4, 8))
+def test_weight_gradients_of_many_bf16_rows_are_summed_in_fp32(force_config, device):
+    force_config(Config(4096, 4, 8))
     x, weight, bias = (
         draw(70000, 4, device=device, dtype=torch.bfloat16, grad=False),
         *affine("layer_norm", 4, device=device),
@@ -144,10 +143,10 @@ def test_weight_gradients_of_many_bf16_rows_are_summed_in_fp32(force_tiling, dev
 
 
 @pytest.mark.filterwarnings("ignore:invalid value")
-@each_tiling
+@each_config
 @each_norm
-def test_nan_and_infinity_stay_in_their_rows(function, tiling, force_tiling, device):
-    force_tiling(tiling)
+def test_nan_and_infinity_stay_in_their_rows(function, config, force_config, device):
+    force_config(config)
     x = draw(4, 50, device=device, grad=False)
     clean = getattr(trinorm, function)(x, 50)
     x[1, 49], x[2, 0] = torch.nan, torch.inf
@@ -186,7 +185,7 @@ def scattered(shape, dtype, chance, device):
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_random_calls(seed, force_tiling, device):
+def test_random_calls(seed, force_config, device):
     chance = random.Random(seed)
     function = chance.choice(["layer_norm", "rms_norm", "add_layer_norm", "add_rms_norm", "layer_norm_transpose"])
     columns = chance.choice([(7,), (16,), (40,), (100,), (3, 8), (2, 3, 5)])
@@ -201,7 +200,7 @@ def test_random_calls(seed, force_tiling, device):
         options["residual_dtype"] = chance.choice([None, torch.float32])
     if chance.random() < 0.6:
         streamed, programs = chance.random() < 0.5, chance.choice([1, 4])
-        force_tiling(Tiling(chance.choice([4, 8]), 32, 1, streamed, chance.choice([1, 3]), programs))
+        force_config(Config(chance.choice([4, 8]), 32, 1, streamed, chance.choice([1, 3]), programs))
 
     def tensor(shape, likelihood=1.0):
         return scattered(shape, chance.choice(DTYPES), chance, device) if chance.random() < likelihood else None

@@ -15,7 +15,7 @@ from support.triangle_gradients import (
 from support.triangles import cast
 
 import trinorm
-from trinorm.runtime.plans import forget_plans
+from trinorm.runtime.cache import forget_plans
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 
@@ -48,7 +48,7 @@ def test_bf16_input_with_fp32_weights(device):
 
 
 def test_sums_carry_over_from_round_to_round(device, monkeypatch):
-    monkeypatch.setattr("trinorm.ops.triangle_multiply.backward.launches.ROUND_BYTES", (50_000, 50_000))
+    monkeypatch.setattr("trinorm.ops.triangle_multiply.triton.rounds.ROUND_BYTES", (50_000, 50_000))
     forget_plans()
     x, weights, mask, dy = draw(5, 16, 16, device, dtype=BF16)
     assert_gradients_are_accurate(x, weights, mask, dy)

@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 import torch
+from support.faults import run_out_of_memory
 from support.triangle_gradients import (
     STAGES,
     assert_same,
@@ -16,15 +17,10 @@ from support.triangle_gradients import (
     trainable,
 )
 from support.triangles import cast, definition
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.utils._pytree import tree_map
-from torch.utils.checkpoint import checkpoint
 
 import trinorm
-from trinorm.ops.triangle_multiply.spec import Options
-from trinorm.ops.triangle_multiply.weights import flatten
+from trinorm.ops.triangle_multiply.options import Options
 from trinorm.runtime.launch import recording
-from trinorm.runtime.plans import forget_plans
 
 
 @pytest.fixture
@@ -52,7 +48,7 @@ def test_low_memory_keeps_only_the_inputs_and_gives_the_same_bits(inputs):
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor):
         low = fused_gradients(*inputs, memory="low")
-    given = [inputs[0], inputs[2], *flatten(inputs[1])]
+    given = [inputs[0], inputs[2], *vars(inputs[1]).values()]
     assert {tensor.data_ptr() for tensor in saved} == {tensor.data_ptr() for tensor in given if tensor is not None}
     assert_same(low, fused_gradients(*inputs))
 
@@ -107,16 +103,6 @@ def test_second_derivatives_and_batched_gradients(inputs):
     assert_same(derivatives(trinorm.triangle_multiply(x, weights, mask)), expected, 1e-4)
 
 
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_activation_checkpointing(inputs, reentrant):
-    x, weights, mask, dy = inputs
-    x, weights, leaves = trainable(x, weights)
-    with recording() as records:
-        checkpoint(trinorm.triangle_multiply, x, weights, mask, use_reentrant=reentrant).backward(dy)
-    assert stages_in(records) >= STAGES
-    assert_same({name: leaf.grad for name, leaf in leaves.items()}, exact_gradients(*inputs), 1e-5)
-
-
 def test_one_compiled_graph_trains_at_every_length_under_autocast(device):
     def update(x, weights, mask, eps):
         with torch.autocast(device.type, torch.bfloat16):
@@ -135,23 +121,16 @@ def test_compiled_low_memory(inputs):
     assert_same(fused_gradients(*inputs, compiled, memory="low"), exact_gradients(*inputs), 1e-5)
 
 
-@pytest.mark.parametrize("low_memory", [False, True])
-def test_operator_registration(inputs, monkeypatch, low_memory):
-    monkeypatch.setenv("TRINORM_BACKEND", "torch")
-    x, weights, _ = trainable(inputs[0].transpose(1, 2), inputs[1])
-    options = Options(False, False, 1e-5, True, "float32", x.dtype, low_memory)
-    operator = torch.ops.trinorm.triangle_multiply_training.default
-    assert set(torch.library.opcheck(operator, (x, inputs[2], *flatten(weights), *options)).values()) == {"SUCCESS"}
-
-
-def test_kernels_can_take_over_from_a_compiled_forward_that_had_none(device, monkeypatch):
+def test_kernels_can_take_over_from_an_operators_forward_that_had_none(device, monkeypatch):
     x, weights, mask, dy = draw(5, 16, 16, device, dtype=torch.float16)
-    compiled = torch.compile(trinorm.triangle_multiply, fullgraph=True, backend="aot_eager")
+    options = Options(False, False, 1e-5, False, "float16", x.dtype, False)
 
-    def without_kernels(*arguments):
+    def without_kernels(x, weights, mask):
         with monkeypatch.context() as scope:
             scope.setenv("TRINORM_BACKEND", "torch")
-            return compiled(*arguments)
+            return torch.ops.trinorm.triangle_multiply_forward(x, mask, *vars(weights).values(), None, *options, True)[
+                0
+            ]
 
     assert_same(fused_gradients(x, weights, mask, dy, without_kernels), exact_gradients(x, weights, mask, dy), 5e-3)
 
@@ -164,32 +143,9 @@ def test_float64_is_the_definition(inputs, wrap, memory):
     assert_same(ours, exact_gradients(*inputs), 1e-12)
 
 
-def test_a_backward_kernel_that_cannot_be_built_gives_way(inputs, monkeypatch):
-    def refuse(*arguments):
-        raise trinorm.runtime.backend.KernelUnavailable("too little shared memory")
-
-    forget_plans()
-    monkeypatch.setattr("trinorm.runtime.backend._warned", set())
-    monkeypatch.setattr("trinorm.ops.triangle_multiply.backward.stages.BackwardStages.finish", refuse)
-    with pytest.warns(RuntimeWarning, match="backward.*too little shared memory"):
-        ours = gradients(trinorm.triangle_multiply, *inputs)
-    forget_plans()
-    assert_same(ours, exact_gradients(*inputs), 1e-5)
-
-
 def test_running_out_of_memory_names_the_remedy(inputs, monkeypatch):
-    def refuse(*arguments):
-        raise torch.OutOfMemoryError("CUDA out of memory")
-
-    monkeypatch.setattr("trinorm.ops.triangle_multiply.backward.stages.BackwardStages.new_dz", refuse)
+    x, weights, mask, dy = inputs
+    y = trinorm.triangle_multiply(x.requires_grad_(), weights, mask)
+    run_out_of_memory(monkeypatch, at=1)
     with pytest.raises(torch.OutOfMemoryError, match='memory="low"'):
-        gradients(trinorm.triangle_multiply, *inputs)
-
-
-def test_fake_gradients_have_the_real_dtypes_and_strides(inputs):
-    with FakeTensorMode() as mode, recording() as records:
-        x, weights, mask, dy = tree_map(mode.from_tensor, inputs)
-        fake = gradients(trinorm.triangle_multiply, x.bfloat16().transpose(1, 2), weights, mask, dy)
-    assert not records
-    assert (fake["x"].dtype, fake["out_weight"].dtype) == (torch.bfloat16, torch.float32)
-    assert all(gradient.is_contiguous() for gradient in fake.values())
+        y.backward(dy)

@@ -20,14 +20,13 @@ from support.triangle_gradients import (
 from support.triangles import cast, exact_entries
 
 import trinorm
-from trinorm.ops.triangle_multiply.backward.stages import BackwardStages
-from trinorm.ops.triangle_multiply.configs import dtype_name
-from trinorm.ops.triangle_multiply.spec import Spec
-from trinorm.ops.triangle_multiply.weights import flatten
+from trinorm.ops.triangle_multiply.options import Options
+from trinorm.ops.triangle_multiply.sharded import kernel_steps
+from trinorm.ops.triangle_multiply.sharded.torch_steps import Step
+from trinorm.runtime.arithmetic import dtype_name
 from trinorm.runtime.device import device_facts
 from trinorm.runtime.launch import recording
-from trinorm.runtime.plans import forget_plans
-from trinorm.runtime.timing import capturable_stream
+from trinorm.runtime.plans import Call, Plan, Shape
 
 pytestmark = pytest.mark.gpu
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -61,31 +60,24 @@ def test_hopper_kernels(device, length, width, hidden, dtype, bias, options):
 def test_hopper_stages_agree_with_the_portable_ones_far_below_rounding(device, width, hidden, dtype):
     x, weights, mask, dy = draw(208, width, hidden, device, batch=(2,), dtype=dtype)
     t, da = torch.randn(2, hidden, *mask.shape, device=device, dtype=dtype)
-    spec = Spec(width, hidden, False, 1e-5, False, dtype_name(dtype), has_bias=True)
+    options = Options(False, False, 1e-5, False, dtype_name(dtype), dtype, False)
+    given = {"x": x, "mask": mask, **vars(weights), "update_scale": None, "grad_y": dy, "t": t, "da": da, "db": da}
+    sums = {name: Shape(weight.shape, FP32) for name, weight in vars(weights).items()}
+
+    def step(backend, name, given, results):
+        call = Call(name, f"{kernel_steps.__name__}:{name}", None, given, sums | results, Step(options, 1.0))
+        made = Plan(call, backend, device_facts(device)).build()(list(given.values()))
+        return {name: result for name, result in zip(call.results, made, strict=True) if result is not None}
 
     def run(backend):
-        stages = BackwardStages(backend, spec, device_facts(device))
-        packed, dt, dz, dx = stages.forward.pack(flatten(weights)), torch.empty_like(t), stages.new_dz(x), dy.clone()
-        results = {"dt": dt, "dz": dz, "dx": dx} | stages.finish(x, t, dy, packed, dt, dz, 1.0, True)
-        results |= stages.project(x, mask, da, packed, "left", dx, True)
-        return results | stages.project(x, mask, da, packed, "right", dx, True, dx)
+        first = step(backend, "finish_backward", given, {"dt": Shape(t.shape, dtype), "dz": Shape(x.shape, dtype)})
+        return first | step(backend, "project_backward", given | {"dz": dy.clone()}, {"x": Shape(x.shape, dtype)})
 
     hopper, portable = run("hopper"), run("triton")
     # For these, the Hopper kernels read a norm's standardized input back in 16 bits.
-    rounded = ("dt", "dx", "norm_in_weight", "norm_out_weight")
+    rounded = ("dt", "x", "norm_in_weight", "norm_out_weight")
     for name, expected in portable.items():
         assert relative_error(hopper[name], expected.double()) < (4e-3 if name in rounded else 4e-4), name
-
-
-@pytest.mark.hopper
-def test_hopper_kernels_check_themselves_on_an_unknown_triton(device, monkeypatch):
-    monkeypatch.setattr("trinorm.ops.triangle_multiply.self_check.TRUSTED_TRITON", ())
-    forget_plans()
-    with recording() as records:
-        gradients(trinorm.triangle_multiply, *draw(9, 128, 128, device, dtype=BF16, bias=False))
-    forget_plans()
-    # Once for the check, and once for the call.
-    assert [launch.name for launch, _ in records].count("finish_backward_hopper_kernel") == 2
 
 
 @pytest.mark.parametrize(
@@ -178,20 +170,6 @@ def test_more_than_65535_batches(device, monkeypatch, backend):
     monkeypatch.setenv("TRINORM_BACKEND", backend)
     inputs = draw(2, 64, 64, device, batch=(65_600,), dtype=BF16, bias=False)
     assert_gradients_are_accurate(*inputs)
-
-
-def test_graph_replay_on_new_values(device):
-    x, weights, mask, dy = draw(100, 128, 128, device, dtype=BF16, bias=False)
-    graph = torch.cuda.CUDAGraph()
-    with capturable_stream():
-        gradients(trinorm.triangle_multiply, x, weights, mask, dy)
-        with torch.cuda.graph(graph):
-            captured = gradients(trinorm.triangle_multiply, x, weights, mask, dy)
-    torch.cuda.synchronize()
-    for tensor in (x, dy, weights.left_weight):
-        tensor.normal_()
-    graph.replay()
-    assert_same(captured, fused_gradients(x, weights, mask, dy))
 
 
 def test_inductor_with_cuda_graphs(device):

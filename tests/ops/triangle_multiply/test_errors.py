@@ -24,6 +24,8 @@ from trinorm.runtime.launch import recording
         ({"mask": torch.ones(4, 4, dtype=torch.complex64)}, TypeError, "mask has dtype"),
         ({"mask": torch.ones(4, 4, device="meta")}, ValueError, "mask is on meta"),
         ({"mask": 1}, TypeError, "mask is a"),
+        ({"update_scale": torch.ones(4, 4)}, ValueError, r"update_scale has shape \(4, 4\), expected one that broadc"),
+        ({"update_scale": 0.5}, TypeError, "update_scale is a float"),
         ({"direction": "out"}, ValueError, "direction is 'out', expected one of 'outgoing', 'incoming'"),
         ({"gate": "before"}, ValueError, r"out_gate_weight has shape \(8, 8\), expected \(6, 8\)"),
         ({"gate": None}, ValueError, "gate is None"),

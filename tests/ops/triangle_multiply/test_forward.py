@@ -138,13 +138,6 @@ def test_precision_sets_the_arithmetic_and_not_the_dtype(device, precision, leas
     assert least < relative_error(y, exact(x, weights, mask)) < most
 
 
-def test_weights_changed_in_place_are_seen(device):
-    x, weights, _ = make_case(device, 3, 8, 8)
-    run_kernels(x, weights)
-    weights.out_weight.data.mul_(-2)
-    assert_right(run_kernels(x, weights), x, weights)
-
-
 @pytest.mark.parametrize("direction", ["outgoing", "incoming"])
 @pytest.mark.parametrize("gate", ["after", "before"])
 def test_torch_back_end_is_the_definition(device, monkeypatch, direction, gate):

@@ -2,11 +2,11 @@
 
 import pytest
 import torch
+from support.faults import run_out_of_memory
 from support.triangles import assert_right, make_case, run_kernels
 
 import trinorm
 from trinorm.ops.triangle_multiply.blocked import block_length
-from trinorm.ops.triangle_multiply.stages import Stages
 
 
 @pytest.mark.parametrize(
@@ -60,18 +60,11 @@ def test_in_place_is_refused_before_anything_is_written(device):
     assert torch.equal(x, original)
 
 
-@pytest.mark.parametrize(("memory", "allocations"), [(None, 2), ("low", 3)])
+@pytest.mark.parametrize(("memory", "allocations"), [(None, 5), ("low", 6)])
 def test_running_out_of_memory_at_the_last_buffer_loses_nothing(device, monkeypatch, memory, allocations):
-    x, weights, mask = make_case(device, 4, 8, 8)
-    original, new_planes, calls = x.clone(), Stages.new_planes, []
-
-    def scarce(*arguments):
-        calls.append(arguments)
-        if len(calls) == allocations:
-            raise torch.OutOfMemoryError("no room")
-        return new_planes(*arguments)
-
-    monkeypatch.setattr(Stages, "new_planes", scarce)
+    x, weights, mask = make_case(device, 18, 8, 8)
+    original = x.clone()
+    run_out_of_memory(monkeypatch, at=allocations)
     with pytest.raises(torch.OutOfMemoryError, match=r'memory="low".*inplace=True'):
         trinorm.triangle_multiply(x, weights, mask, inplace=True, memory=memory)
     assert torch.equal(x, original)

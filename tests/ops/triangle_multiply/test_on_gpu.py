@@ -102,19 +102,6 @@ def test_widest(device, dtype, gate):
     assert_right(run_kernels(x, weights, mask, gate=gate), x, weights, mask, gate=gate)
 
 
-def test_graph_replay_on_new_values(device):
-    x, weights, mask = make_case(device, 203, 128, 128, dtype=BF16, bias=False)
-    run_kernels(x, weights, mask)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        y = trinorm.triangle_multiply(x, weights, mask)
-    for _ in range(2):
-        x.normal_()
-        weights.left_weight.neg_()
-        graph.replay()
-        assert_right(y, x, weights, mask)
-
-
 def test_side_stream_without_synchronizing(device):
     x, weights, mask = make_case(device, 203, 128, 128, dtype=BF16, bias=False)
     expected, late = run_kernels(x, weights, mask), torch.zeros_like(x)
@@ -152,3 +139,14 @@ def test_inductor_with_cuda_graphs(device):
     compiled = torch.compile(trinorm.triangle_multiply, fullgraph=True, mode="reduce-overhead")
     expected = run_kernels(x, weights, mask)
     assert all(torch.equal(compiled(x, weights, mask), expected) for _ in range(4))
+
+
+@pytest.mark.parametrize("backend", ["auto", "triton", "torch"])
+def test_sums_are_fp32_whatever_the_processs_flags(device, monkeypatch, backend):
+    monkeypatch.setenv("TRINORM_BACKEND", backend)
+    x, weights, _ = make_case(device, 400, 64, 64, dtype=FP16)
+    large = torch.linspace(20, 40, 64, device=device).half()
+    weights = dataclasses.replace(weights, left_bias=large, right_bias=large)
+    trinorm.triangle_multiply(x, weights)
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", True)
+    assert relative_error(trinorm.triangle_multiply(x, weights), exact(x, weights)) < 3e-3

@@ -2,14 +2,11 @@
 
 import pytest
 import torch
-from support.triangles import assert_right, definition, make_case, run_kernels
+from support.triangles import definition, make_case
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves, tree_map
 
 import trinorm
-from trinorm.ops.triangle_multiply.spec import Options
-from trinorm.ops.triangle_multiply.weights import flatten
 from trinorm.runtime.launch import recording
 
 
@@ -30,28 +27,6 @@ def test_one_graph_serves_every_length_under_autocast(device):
             y = compiled(*arguments)
         assert records
         assert torch.equal(y, update(*arguments))
-
-
-def test_compiled_in_place_call_overwrites_x(device):
-    x, weights, mask = make_case(device, 4, 8, 8)
-    given = x.clone()
-    torch.compile(trinorm.triangle_multiply, fullgraph=True, backend="aot_eager")(given, weights, mask, inplace=True)
-    assert torch.equal(given, run_kernels(x, weights, mask))
-
-
-@pytest.mark.parametrize("name", ["triangle_multiply", "triangle_multiply_"])
-def test_operator_registration(device, name):
-    x, weights, mask = make_case(device, 2, 8, 4, bias=False)
-    options = Options(False, False, 1e-5, True, "float32", x.dtype, False)
-    operator = getattr(torch.ops.trinorm, name).default
-    results = torch.library.opcheck(operator, (x.transpose(0, 1), mask, flatten(weights), *options))
-    assert set(results.values()) == {"SUCCESS"}
-
-
-def test_a_traced_graph_holds_the_work(device):
-    x, weights, mask = make_case(device, 3, 8, 8)
-    graph = make_fx(lambda x: trinorm.triangle_multiply(x, weights, mask))(torch.zeros_like(x))
-    assert_right(graph(x), x, weights, mask)
 
 
 def test_fake_cuda_tensors_get_the_real_dtype_and_strides():

@@ -1,4 +1,4 @@
-"""From a call's arguments to its formula, or to an error that names the argument."""
+"""From a call's arguments to its options, or to an error that names the argument."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,26 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trinorm.ops.norm.formula import LAYOUTS, Formula
-
-_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-# The device types on which this version of torch runs each function in fp32 under autocast.
-_AUTOCAST_DEVICES = {
-    name: tuple(
-        device
-        for device in ("cpu", "cuda", "xpu", "mps")
-        if hasattr(torch._C.DispatchKey, key := f"Autocast{device.upper()}")
-        and torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", key)
-    )
-    for name in ("layer_norm", "rms_norm")
-}
+from trinorm.ops.arguments import FLOAT_DTYPES
+from trinorm.ops.norm.options import LAYOUTS, Options
+from trinorm.runtime.internals import autocast_widens
+from trinorm.runtime.plans import Tensors
 
 
-def formula_of(
-    input: Tensor,
-    residual: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
+def check(
+    inputs: Tensors,
+    autocast: torch.dtype | None,
     function: str,
     columns: Any,
     eps: float | None,
@@ -33,8 +22,9 @@ def formula_of(
     out_dtype: torch.dtype | None,
     residual_dtype: torch.dtype | None,
     inplace: bool,
-) -> Formula:
+) -> Options:
     """`function` is the public function's name, and `columns` its `normalized_shape` or `layout`."""
+    input, residual, weight, bias = inputs.values()
     center, adds = "layer_norm" in function, function.startswith("add_")
     _check_tensor("input", input, None, complex_too=function == "rms_norm")
     if function == "layer_norm_transpose":
@@ -54,19 +44,20 @@ def formula_of(
                 raise ValueError(f"{name} has shape {tuple(tensor.shape)}, expected {tuple(expected)} to match input")
     if out_dtype is not None and not (isinstance(out_dtype, torch.dtype) and out_dtype.is_floating_point):
         raise TypeError(f"out_dtype is {out_dtype!r}, expected a floating-point dtype or None")
-    if residual_dtype is not None and residual_dtype not in _FLOATS:
+    if residual_dtype is not None and residual_dtype not in FLOAT_DTYPES:
         raise TypeError(f"residual_dtype is {residual_dtype!r}, expected float16, bfloat16, float32, float64 or None")
 
     sum_dtype = residual_dtype
     if sum_dtype is None:
         sum_dtype = input.dtype if residual is None else torch.promote_types(input.dtype, residual.dtype)
     if out_dtype is None:
-        out_dtype = input.dtype if adds else torch_result_dtype(input, center)
+        is_widened = autocast and not adds and autocast_widens("layer_norm" if center else "rms_norm", input.device)
+        out_dtype = torch.promote_types(input.dtype, torch.float32) if is_widened else input.dtype
     if eps is None and not center:
         eps = torch.finfo(torch.promote_types(sum_dtype, torch.float32)).eps
     # Without a residual the sum is the input itself, unless that is to be overwritten or converted.
     writes_sum = residual is not None or inplace or sum_dtype != input.dtype
-    formula = Formula(
+    options = Options(
         dims,
         input_axis,
         output_axis,
@@ -77,22 +68,17 @@ def formula_of(
         sum_dtype if writes_sum else None,
     )
     if inplace:
-        _check_inplace(input, residual, weight, bias, formula)
-    return formula
-
-
-def torch_result_dtype(input: Tensor, center: bool) -> torch.dtype:
-    device = input.device.type
-    if device in _AUTOCAST_DEVICES["layer_norm" if center else "rms_norm"] and torch.is_autocast_enabled(device):
-        return torch.promote_types(input.dtype, torch.float32)
-    return input.dtype
+        _check_inplace(input, residual, options)
+    return options
 
 
 def _check_tensor(name: str, tensor: Any, device: torch.device | None, *, complex_too: bool) -> None:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} is {type(tensor).__name__}, expected a tensor")
-    if tensor.dtype not in _FLOATS and not (complex_too and tensor.is_complex()):
+    if tensor.dtype not in FLOAT_DTYPES and not (complex_too and tensor.is_complex()):
         raise TypeError(f"{name} has dtype {tensor.dtype}, expected float16, bfloat16, float32 or float64")
+    if tensor.is_nested and tensor.layout == torch.strided:
+        raise TypeError(f"{name} is a strided nested tensor, expected a dense or jagged one")
     if tensor.layout != torch.strided and not tensor.is_nested:
         raise TypeError(f"{name} has layout {tensor.layout}, expected a dense tensor")
     if device is not None and tensor.device != device:
@@ -123,17 +109,12 @@ def _number(name: str, value: Any) -> float:
     return float(value)
 
 
-def _check_inplace(
-    input: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None, formula: Formula
-) -> None:
-    for name, tensor in (("input", input), ("residual", residual), ("weight", weight), ("bias", bias)):
-        if tensor is not None and tensor.requires_grad and torch.is_grad_enabled():
-            raise ValueError(f"inplace=True has no gradient, and {name} requires one: call it under torch.no_grad()")
-    if formula.out_dtype != input.dtype:
-        raise ValueError(f"out_dtype is {formula.out_dtype}, expected input's {input.dtype} with inplace=True")
-    if residual is not None and formula.sum_dtype != residual.dtype:
+def _check_inplace(input: Tensor, residual: Tensor | None, options: Options) -> None:
+    if options.out_dtype != input.dtype:
+        raise ValueError(f"out_dtype is {options.out_dtype}, expected input's {input.dtype} with inplace=True")
+    if residual is not None and options.sum_dtype != residual.dtype:
         raise ValueError(
-            f"residual has dtype {residual.dtype}, expected the sum's {formula.sum_dtype} with inplace=True; "
+            f"residual has dtype {residual.dtype}, expected the sum's {options.sum_dtype} with inplace=True; "
             "residual_dtype sets the sum's"
         )
     if residual is input:

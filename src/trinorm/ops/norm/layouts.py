@@ -49,8 +49,9 @@ def layout_of(tensor: Tensor, axis: int, dims: int) -> Layout | None:
     return Layout(*cols[0], tuple(rows)) if len(cols) == 1 and len(rows) <= 3 else None
 
 
-def dense_layout(shape: Sequence[int], axis: int, dims: int) -> Layout:
-    layout = layout_of(torch.empty(shape, device="meta"), axis, dims)
+def kernel_layout(tensor: Tensor, axis: int, dims: int) -> Layout:
+    """Its own layout, or else that of the contiguous copy which the kernels get."""
+    layout = layout_of(tensor, axis, dims) or layout_of(torch.empty(tensor.shape, device="meta"), axis, dims)
     assert layout is not None
     return layout
 

@@ -1,82 +1,101 @@
 """The definition of the norms in plain torch operations, computed in fp32 or better and rounded once."""
 
+from collections.abc import Mapping
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from trinorm.ops.norm.formula import Formula, Wanted
+from trinorm.ops.norm.options import Options
+from trinorm.runtime.arithmetic import autocast_dtype
+from trinorm.runtime.plans import Shape, Tensors
 
 
-def norm(
-    input: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None, formula: Formula
-) -> tuple[Tensor, Tensor | None]:
-    """The output, and the sum where the formula has one. Both are new and contiguous."""
-    total = None
-    if formula.sum_dtype is not None:
-        if residual is not None:
-            exact = torch.promote_types(torch.promote_types(input.dtype, residual.dtype), formula.sum_dtype)
-            input = input.to(exact) + residual.to(exact)
-        input = total = input.to(formula.sum_dtype, copy=residual is None).contiguous()
-
-    rows = _columns_last(input, formula.input_axis, formula)
-    shape = formula.normalized_shape(input.shape)
-    scale = _scale(weight, rows.dtype, formula)
-    if formula.center:
-        output = F.layer_norm(rows, shape, scale, None if bias is None else bias.to(rows.dtype), formula.eps)
+def norm(inputs: Tensors, options: Options) -> Tensors:
+    """The output, and the sum where the options have one. Both are new and contiguous."""
+    source, weight, bias = _source(inputs, options), inputs["weight"], inputs["bias"]
+    shape, total = options.normalized_shape(source.shape), None if options.sum_dtype is None else source
+    if _torch_rounds_once(source, weight, bias, options):
+        return {"y": F.layer_norm(source, shape, weight, bias, options.eps).contiguous(), "sum": total}
+    rows = _columns_last(source, options.input_axis, options)
+    scale = _scale(weight, rows.dtype, options)
+    if options.center:
+        output = F.layer_norm(rows, shape, scale, None if bias is None else bias.to(rows.dtype), options.eps)
     else:
-        output = F.rms_norm(rows, list(shape), scale, formula.eps)
-    return _columns_to(formula.output_axis, output.to(formula.out_dtype), formula), total
+        output = F.rms_norm(rows, list(shape), scale, options.eps)
+    return {"y": _columns_to(options.output_axis, output.to(options.out_dtype), options), "sum": total}
 
 
-def statistics(rows: Tensor, formula: Formula) -> Tensor:
+def statistics(inputs: Tensors, options: Options) -> Tensors:
     """What the backward kernels need to know of each row."""
-    _, mean, rstd = _standardize(_columns_last(rows, formula.input_axis, formula), formula)
-    return torch.stack([rstd.flatten(), mean.flatten()][: 1 + formula.center]).float()
+    _, mean, rstd = _standardize(_columns_last(_source(inputs, options), options.input_axis, options), options)
+    return {"statistics": torch.stack([rstd.flatten(), mean.flatten()][: 1 + options.center]).float()}
 
 
-def gradients(
-    grad_output: Tensor, grad_sum: Tensor | None, rows: Tensor, weight: Tensor | None, formula: Formula, wanted: Wanted
-) -> tuple[Tensor | None, ...]:
-    """The gradients in `wanted`'s order, as differentiable functions of every tensor here."""
-    dims = tuple(range(-formula.dims, 0))
-    x_hat, _, rstd = _standardize(_columns_last(rows, formula.input_axis, formula), formula)
-    dy = _columns_last(grad_output, formula.output_axis, formula).to(x_hat.dtype)
-    scale = _scale(weight, x_hat.dtype, formula)
-    gradient = dy if scale is None else dy * scale
-    dx = gradient - x_hat * (gradient * x_hat).mean(dims, keepdim=True)
-    if formula.center:
-        dx = dx - gradient.mean(dims, keepdim=True)
-    dx = _columns_to(formula.input_axis, dx * rstd, formula)
-    if grad_sum is not None:
-        dx = dx + grad_sum
-    shape = formula.normalized_shape(rows.shape)
-    exact = (dx, dx, (dy * x_hat).sum_to_size(shape), dy.sum_to_size(shape))
-    return tuple(
-        None if dtype is None else value.to(dtype, copy=True).contiguous()
-        for value, dtype in zip(exact, wanted, strict=True)
+def gradients(given: Tensors, options: Options, wanted: Mapping[str, Shape | None]) -> Tensors:
+    """As differentiable functions of every given tensor."""
+    rows, grad_y, grad_sum = given[options.rows_name], given["grad_y"], given["grad_sum"]
+    exact = {"input": grad_sum, "residual": grad_sum}
+    if grad_y is not None:
+        dims, shape = tuple(range(-options.dims, 0)), options.normalized_shape(rows.shape)
+        x_hat, _, rstd = _standardize(_columns_last(rows, options.input_axis, options), options)
+        dy = _columns_last(grad_y, options.output_axis, options).to(x_hat.dtype)
+        scale = _scale(given["weight"], x_hat.dtype, options)
+        gradient = dy if scale is None else dy * scale
+        dx = gradient - x_hat * (gradient * x_hat).mean(dims, keepdim=True)
+        if options.center:
+            dx = dx - gradient.mean(dims, keepdim=True)
+        dx = _columns_to(options.input_axis, dx * rstd, options)
+        if grad_sum is not None:
+            dx = dx + grad_sum
+        exact = {"input": dx, "residual": dx, "weight": (dy * x_hat).sum_to_size(shape), "bias": dy.sum_to_size(shape)}
+    return {name: exact[name].to(like.dtype, copy=True).contiguous() for name in exact if (like := wanted[name])}
+
+
+def _source(inputs: Tensors, options: Options) -> Tensor:
+    input, residual = inputs["input"], inputs["residual"]
+    if options.sum_dtype is None:
+        return input
+    if residual is not None:
+        exact = torch.promote_types(torch.promote_types(input.dtype, residual.dtype), options.sum_dtype)
+        input = input.to(exact) + residual.to(exact)
+    return input.to(options.sum_dtype, copy=residual is None).contiguous()
+
+
+def _torch_rounds_once(rows: Tensor, weight: Tensor | None, bias: Tensor | None, options: Options) -> bool:
+    """Whether torch's LayerNorm serves as it is. Widening to fp32 and back doubles its time."""
+    tensors = [tensor for tensor in (rows, weight, bias) if tensor is not None]
+    return (
+        options.center
+        and not options.weight_offset
+        and options.input_axis == options.output_axis == rows.dim() - options.dims
+        and all([tensor.dtype == options.out_dtype for tensor in tensors])
+        # In 16 bits, its backward on a CPU rounds the weight's gradient after every row.
+        and not (torch.is_grad_enabled() and any([tensor.requires_grad for tensor in tensors]))
+        and autocast_dtype(rows) is None
     )
 
 
-def _standardize(rows: Tensor, formula: Formula) -> tuple[Tensor, Tensor, Tensor]:
-    dims = tuple(range(-formula.dims, 0))
+def _standardize(rows: Tensor, options: Options) -> tuple[Tensor, Tensor, Tensor]:
+    dims = tuple(range(-options.dims, 0))
     mean = rows.mean(dims, keepdim=True)
-    deviations = rows - mean if formula.center else rows
-    rstd = torch.rsqrt(deviations.square().mean(dims, keepdim=True) + formula.eps)
+    deviations = rows - mean if options.center else rows
+    rstd = torch.rsqrt(deviations.square().mean(dims, keepdim=True) + options.eps)
     return deviations * rstd, mean, rstd
 
 
-def _scale(weight: Tensor | None, dtype: torch.dtype, formula: Formula) -> Tensor | None:
+def _scale(weight: Tensor | None, dtype: torch.dtype, options: Options) -> Tensor | None:
     if weight is None:
         return None
-    return weight.to(dtype) + formula.weight_offset if formula.weight_offset else weight.to(dtype)
+    return weight.to(dtype) + options.weight_offset if options.weight_offset else weight.to(dtype)
 
 
-def _columns_last(tensor: Tensor, axis: int, formula: Formula) -> Tensor:
-    if axis + formula.dims != tensor.dim():
+def _columns_last(tensor: Tensor, axis: int, options: Options) -> Tensor:
+    if axis + options.dims != tensor.dim():
         tensor = tensor.movedim(axis, -1)
-    least = torch.float64 if formula.out_dtype == torch.float64 else torch.float32
+    least = torch.float64 if options.out_dtype == torch.float64 else torch.float32
     return tensor.to(torch.promote_types(tensor.dtype, least) if tensor.dtype.itemsize > 1 else least)
 
 
-def _columns_to(axis: int, tensor: Tensor, formula: Formula) -> Tensor:
-    return (tensor.movedim(-1, axis) if axis + formula.dims != tensor.dim() else tensor).contiguous()
+def _columns_to(axis: int, tensor: Tensor, options: Options) -> Tensor:
+    return (tensor.movedim(-1, axis) if axis + options.dims != tensor.dim() else tensor).contiguous()

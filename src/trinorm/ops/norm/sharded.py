@@ -1,36 +1,31 @@
 """The norms of DTensors. Each rank normalizes the rows that it holds, so the forward pass needs no communication."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed import _functional_collectives as collectives
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Shard
 
-from trinorm.ops.norm.formula import Formula
+from trinorm.ops.norm.options import Options
 from trinorm.runtime.dtensors import check_mesh, check_replicated, from_dense_part
+from trinorm.runtime.internals import all_reduce
+from trinorm.runtime.op import Tied
+from trinorm.runtime.plans import Tensors
 
 
-def norm(
-    run: Callable[..., Sequence[Any]],
-    input: Any,
-    residual: Any,
-    weight: Any,
-    bias: Any,
-    formula: Formula,
-    inplace: bool,
-) -> tuple[Tensor, Tensor | None]:
-    """The output and the sum. `run(input, residual, weight, bias)` gives them for the local parts."""
-    _check_placements(input, residual, weight, bias, formula)
-    mesh, placements = input.device_mesh, _output_placements(input, formula)
+def norm(run: Tied, inputs: Tensors, options: Options, inplace: bool) -> tuple[Tensor, Tensor | None]:
+    """The output and the sum."""
+    input, residual, weight, bias = inputs.values()
+    _check_placements(input, residual, weight, bias, options)
+    mesh, placements = input.device_mesh, _output_placements(input, options)
     rows = [_local(tensor) for tensor in (input, residual)]
     vectors = [_local(tensor) for tensor in (weight, bias)]
     sharding = [dim for dim, placement in enumerate(input.placements) if not placement.is_replicate()]
     if sharding and torch.is_grad_enabled() and any(vector is not None and vector.requires_grad for vector in vectors):
         vectors = _Shared.apply(mesh, sharding, *vectors)
-    output, total = run(*rows, *vectors)[:2]
+    output, total = run((*rows, *vectors), options, inplace)[:2]
 
     if inplace and not torch.compiler.is_compiling():
         torch.autograd.graph.increment_version([tensor for tensor in (input, residual) if tensor is not None])
@@ -42,7 +37,7 @@ def norm(
         return input, total
     if output.requires_grad and not torch.compiler.is_compiling():
         output = _Watched.apply(output, (input if total is None else total, weight))
-    return from_dense_part(output, mesh, placements, formula.output_shape(input.shape)), total
+    return from_dense_part(output, mesh, placements, options.output_shape(input.shape)), total
 
 
 class _Shared(torch.autograd.Function):
@@ -69,7 +64,7 @@ class _Shared(torch.autograd.Function):
             return None, None, *gradients
         total = torch.stack(present)
         for dim in ctx.sharding:
-            total = collectives.wait_tensor(collectives.all_reduce(total, "sum", (ctx.mesh, dim)))
+            total = all_reduce(total, ctx.mesh, dim)
         sums = iter(total.unbind())
         return None, None, *(None if gradient is None else next(sums).clone() for gradient in gradients)
 
@@ -92,12 +87,12 @@ def _local(tensor: Any) -> Any:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
-def _check_placements(input: Any, residual: Any, weight: Any, bias: Any, formula: Formula) -> None:
+def _check_placements(input: Any, residual: Any, weight: Any, bias: Any, options: Options) -> None:
     if not isinstance(input, DTensor):
         named = {"residual": residual, "weight": weight, "bias": bias}
         name = next(name for name, tensor in named.items() if isinstance(tensor, DTensor))
         raise TypeError(f"{name} is a DTensor, expected a plain tensor to match input")
-    normalized = range(formula.input_axis, formula.input_axis + formula.dims)
+    normalized = range(options.input_axis, options.input_axis + options.dims)
     for placement in input.placements:
         if not placement.is_replicate() and (placement.is_partial() or _dim(placement, input) in normalized):
             raise ValueError(
@@ -114,8 +109,8 @@ def _check_placements(input: Any, residual: Any, weight: Any, bias: Any, formula
     check_replicated("bias", bias, input.device_mesh, "input")
 
 
-def _output_placements(input: DTensor, formula: Formula) -> list[Placement]:
-    order = formula.output_shape(range(input.dim()))
+def _output_placements(input: DTensor, options: Options) -> list[Placement]:
+    order = options.output_shape(range(input.dim()))
     placements = list(input.placements)
     for index, placement in enumerate(input.placements):
         if not placement.is_replicate() and order[dim := _dim(placement, input)] != dim:

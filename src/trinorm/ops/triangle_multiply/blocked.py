@@ -5,15 +5,14 @@ columns needs all of `a`, but only the same columns of `b` and `x`. So each bloc
 """
 
 import math
+from typing import Any
 
-import torch
 from torch import Tensor
 
-from trinorm.ops.triangle_multiply.spec import LENGTH_MULTIPLE, Options
-from trinorm.ops.triangle_multiply.stages import Stages
-from trinorm.ops.triangle_multiply.weights import FlatWeights
-from trinorm.runtime.backend import KernelUnavailable
-from trinorm.runtime.sizes import round_up
+from trinorm.ops.triangle_multiply import stages
+from trinorm.ops.triangle_multiply.packing import Packed
+from trinorm.ops.triangle_multiply.planes import LENGTH_MULTIPLE, forward_factors, planes_shape
+from trinorm.runtime.plans import Plan
 
 # Each block reads the whole projection again. From about here on, the product's arithmetic hides that.
 _LONGEST_BLOCK = 1024
@@ -26,44 +25,31 @@ def block_length(length: int) -> int:
     return max(most // multiple * multiple, LENGTH_MULTIPLE)
 
 
-def update(
-    stages: Stages, x: Tensor, mask: Tensor | None, weights: FlatWeights, options: Options, y: Tensor | None
-) -> Tensor:
-    spec = stages.spec
-    batch, length = x.shape[:2]
-    block, scale = block_length(length), spec.product_scale(length)
+def update(plan: Plan, packed: Packed, x: Tensor, mask: Tensor | None, scale: Tensor | None, y: Tensor) -> None:
+    options, length = packed.options, x.shape[1]
+    block, factor = block_length(length), options.product_scale(length)
     axis, whole_side, block_side = (2, "left", "right") if options.incoming else (1, "right", "left")
+    whole = stages.new_planes(plan, packed, packed.hidden, x)
+    spaces = [stages.new_planes(plan, packed, packed.hidden, x[:, :block]) for _ in range(2)]
+    gate_space = stages.new_gates(plan, packed, x[:, :block])
 
-    # Everything is allocated before the first write to `y`, which may be `x`.
-    whole = stages.new_planes(spec.hidden, batch, length, length)
-    part_space, t_space = (stages.new_planes(spec.hidden, batch, block, length) for _ in range(2))
-    gate_space = stages.new_gates(batch, block, length)
-    if y is None:
-        y = torch.empty(x.shape, dtype=options.out_dtype, device=x.device)
-    packed = stages.pack(weights)
-    stages.project(x, mask, packed, whole, None, whole_side)
-
+    stages.project(plan, packed, x, mask, whole, None, whole_side)
     for start in range(0, length, block):
-        size = min(block, length - start)
-        x_block = x.narrow(axis, start, size)
-        mask_block = None if mask is None else mask.narrow(axis, start, size)
-        part, t = _fit(part_space, x_block), _fit(t_space, x_block)
-        gates = None if gate_space is None else _fit(gate_space, x_block)
-        try:
-            stages.project(x_block, mask_block, packed, part, gates, block_side)
-            a, b = (whole, part) if options.incoming else (part, whole)
-            stages.contract(a, b, t, options.incoming, scale)
-            stages.finish(x_block, t, gates, packed, y.narrow(axis, start, size), scale)
-        except (KernelUnavailable, torch.OutOfMemoryError) as error:
-            if y is x and start > 0:
-                # Callers take these two errors to mean that they may try again.
-                raise RuntimeError(f"triangle_multiply failed after it had overwritten part of x: {error}") from error
-            raise
-    return y
+        x_block, mask_block, scale_block, y_block = (_narrow(each, axis, start, block) for each in (x, mask, scale, y))
+        part, t, gates = (_fit(space, x_block) for space in (*spaces, gate_space))
+        a, b = (whole, part) if options.incoming else (part, whole)
+        stages.project(plan, packed, x_block, mask_block, part, gates, block_side)
+        stages.multiply(plan, options, *forward_factors(a, b, options.incoming), t, factor)
+        stages.finish(plan, packed, x_block, t, gates, scale_block, y_block, factor)
 
 
-def _fit(space: Tensor, x_block: Tensor) -> Tensor:
+def _narrow(tensor: Tensor | None, axis: int, start: int, most: int) -> Any:
+    return tensor if tensor is None else tensor.narrow(axis, start, min(most, tensor.shape[axis] - start))
+
+
+def _fit(space: Tensor | None, x_block: Tensor) -> Any:
     """Dense planes for this block, at the start of `space`."""
-    batch, rows, columns, _ = x_block.shape
-    shape = (len(space), batch, round_up(rows, LENGTH_MULTIPLE), round_up(columns, LENGTH_MULTIPLE))
+    if space is None:
+        return None
+    shape = planes_shape(len(space), x_block.shape)
     return space.view(-1)[: math.prod(shape)].view(shape)

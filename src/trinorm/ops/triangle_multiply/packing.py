@@ -1,13 +1,32 @@
-"""The layout in which kernels read the weights. Each call packs them anew: optimizers change them in place."""
+"""The layout in which kernels read the weights, and the key under which they are tuned."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from trinorm.ops.triangle_multiply.spec import WIDTH_MULTIPLE, Spec
-from trinorm.runtime.allocate import empty
+from trinorm.blocks.triton.pack import Piece, pack
+from trinorm.ops.triangle_multiply.options import Options
+from trinorm.ops.triangle_multiply.planes import WIDEST_RECOMPUTED_GATE
+from trinorm.runtime.arithmetic import dtype_name
+from trinorm.runtime.plans import Plan, Tensors
 from trinorm.runtime.sizes import round_up
+
+# The first side that `project` writes, and how many.
+SIDES = {"left": (0, 1), "right": (1, 1), "both": (0, 2)}
+_MAPS = ("left", "left_gate", "right", "right_gate", "out_gate", "out")
+
+
+@dataclass(frozen=True)
+class Key:
+    width: int  # both widths are rounded up to a multiple of 64
+    hidden: int
+    gate_before: bool
+    dtype: str  # of x
+    out_dtype: str  # of what the stage writes
+    arithmetic: str
+    large: bool  # whether there are more than 512² pairs
 
 
 class Packed(NamedTuple):
@@ -24,21 +43,49 @@ class Packed(NamedTuple):
     inputs: Tensor
     output: Tensor  # `out`, [C, H]
     vectors: Tensor
+    width: int
+    hidden: int
+    has_bias: bool  # whether any linear map has one
+    options: Options
+
+    @property
+    def gate_width(self) -> int:
+        return self.hidden if self.options.gate_before else self.width
+
+    @property
+    def stores_gate(self) -> bool:
+        return self.width > WIDEST_RECOMPUTED_GATE
+
+    @property
+    def padded(self) -> tuple[int, int, int]:
+        """C, H and the output gate's width G."""
+        return round_up(self.width, 64), round_up(self.hidden, 64), round_up(self.gate_width, 64)
+
+    def key(self, x: Tensor, written: Tensor) -> Key:
+        names = dtype_name(x.dtype), dtype_name(written.dtype), self.options.arithmetic
+        return Key(*self.padded[:2], self.options.gate_before, *names, x.numel() // self.width > 512**2)
 
 
-def padded_widths(spec: Spec) -> tuple[int, int, int]:
-    """C, H and the output gate's width G."""
-    width, hidden, gate = (round_up(size, WIDTH_MULTIPLE) for size in (spec.width, spec.hidden, spec.gate_width))
-    return width, hidden, gate
-
-
-def packed_shapes(spec: Spec) -> tuple[tuple[int, int], ...]:
-    width, hidden, gate = padded_widths(spec)
+def pack_weights(plan: Plan, given: Tensors, options: Options) -> Packed:
+    """Whatever writes x must be planned before this, because the first Hopper kernel waits only for the weights."""
+    real_hidden, real_width = given["left_weight"].shape
+    width, hidden = round_up(real_width, 64), round_up(real_hidden, 64)
+    rows = 4 * hidden + (hidden if options.gate_before else width)
+    inputs, output = plan.new((rows, width), options.dtype), plan.new((width, hidden), options.dtype)
     # The Hopper kernel reads the output gate's biases in pairs of 64, so there is room for one more group.
-    return (4 * hidden + gate, width), (width, hidden), (2, 3 * width + 6 * hidden + gate + WIDTH_MULTIPLE)
+    lengths = [width, width, hidden, hidden, width, rows, 64]
+    vectors = plan.new((2, sum(lengths)), torch.float32)
 
+    def by_map(stacked: Tensor) -> list[Tensor]:
+        sides = stacked[: 4 * hidden].unflatten(0, (2, hidden // 64, 2, 64))
+        return [*(sides[side, :, is_gate] for side in (0, 1) for is_gate in (0, 1)), stacked[4 * hidden :]]
 
-def new_packed(shapes: tuple[tuple[int, int], ...], dtype: torch.dtype, device: torch.device) -> Packed:
-    return Packed(
-        empty(shapes[0], dtype, device), empty(shapes[1], dtype, device), empty(shapes[2], torch.float32, device)
-    )
+    pieces = [Piece(given[f"{name}_weight"], to) for name, to in zip(_MAPS, (*by_map(inputs), output), strict=True)]
+    names = ["norm_in_weight", "norm_in_bias", "norm_out_weight", "norm_out_bias", *(f"{name}_bias" for name in _MAPS)]
+    for row, factor in zip(vectors, (1.0, 0.5), strict=True):
+        *norms, out_bias, biases, _ = row.split(lengths)
+        targets = (*norms, *by_map(biases), out_bias)
+        pieces += [Piece(given[name], target, factor) for name, target in zip(names, targets, strict=True)]
+    pack(plan, [*pieces, Piece(None, vectors[0, -64:])], options.arithmetic)
+    has_bias = any(given[f"{name}_bias"] is not None for name in _MAPS)
+    return Packed(inputs, output, vectors, real_width, real_hidden, has_bias, options)

@@ -1,12 +1,13 @@
 """The parameters of one triangle update."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
 from torch import Tensor
-from torch.utils import _pytree
+
+from trinorm.ops.arguments import field_names, weights_class, with_biases
 
 
+@weights_class
 @dataclass(frozen=True, kw_only=True, eq=False)
 class TriangleWeights:
     """The parameters of `triangle_multiply`, for C channels and hidden width H, in `nn.Linear`'s layout.
@@ -33,41 +34,11 @@ class TriangleWeights:
     out_gate_bias: Tensor | None = None
 
 
-# Below the API, weights travel as a flat sequence in the order of the fields.
-FlatWeights = Sequence[Tensor | None]
-NAMES = tuple(field.name for field in fields(TriangleWeights))
+NAMES = field_names(TriangleWeights)
 
 
-def flatten(weights: TriangleWeights) -> list[Tensor | None]:
-    return [getattr(weights, name) for name in NAMES]
-
-
-def unflatten(tensors: FlatWeights) -> TriangleWeights:
-    return TriangleWeights(**dict(zip(NAMES, tensors, strict=True)))  # type: ignore[arg-type]
-
-
-def expected_shapes(width: int, hidden: int, gate_before: bool) -> list[tuple[int, ...]]:
-    projection = (hidden, width)
-    out_gate = projection if gate_before else (width, width)
-    layers = [(width,), projection, projection, projection, projection, (hidden,), (width, hidden), out_gate]
-    return [shape for layer in layers for shape in (layer, layer[:1])]
-
-
-def _present(weights: TriangleWeights) -> tuple[list[Tensor], list[str]]:
-    # A missing bias is no leaf, so that `tree_map` and `vmap` meet tensors alone.
-    names = [name for name in NAMES if getattr(weights, name) is not None]
-    return [getattr(weights, name) for name in names], names
-
-
-def _present_with_keys(weights: TriangleWeights) -> tuple[list[tuple[_pytree.KeyEntry, Tensor]], list[str]]:
-    tensors, names = _present(weights)
-    return [(_pytree.GetAttrKey(name), tensor) for name, tensor in zip(names, tensors, strict=True)], names
-
-
-_pytree.register_pytree_node(
-    TriangleWeights,
-    _present,
-    lambda tensors, names: TriangleWeights(**dict(zip(names, tensors, strict=True))),
-    serialized_type_name="trinorm.TriangleWeights",
-    flatten_with_keys_fn=_present_with_keys,
-)
+def weight_shapes(width: int, hidden: int, gate_before: bool) -> dict[str, tuple[int, ...]]:
+    """In the order of the fields."""
+    projections = dict.fromkeys(("left", "right", "left_gate", "right_gate"), (hidden, width))
+    last = {"norm_out": (hidden,), "out": (width, hidden), "out_gate": (hidden if gate_before else width, width)}
+    return with_biases({"norm_in": (width,), **projections, **last})

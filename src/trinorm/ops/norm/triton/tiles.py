@@ -176,3 +176,29 @@ def store_column_sums(PARTS, part, cols, width, tile):
     if PARTS is not None:
         sums = tl.sum(tile, 0)
         tl.store(PARTS + part.to(tl.int64) * width + cols, sums.to(PARTS.dtype.element_ty), cols < width)
+
+
+@triton.jit
+def chunk_columns(chunk: tl.constexpr, width, BLOCK: tl.constexpr, CHUNKS: tl.constexpr, LARGE: tl.constexpr):
+    """A chunk's columns, and which of them exist. Only the last chunk can pass the width."""
+    cols = index_range(chunk, BLOCK, LARGE)
+    if chunk == CHUNKS - 1:
+        in_width = cols < width
+    else:
+        in_width = tl.full((BLOCK,), 1, tl.int1)
+    return cols, in_width
+
+
+@triton.jit
+def segment_tiles(width, span, BLOCK: tl.constexpr):
+    """This program's first tile, and the one after its last."""
+    first = tl.program_id(1) * span
+    return first, tl.minimum(first + span, block_count(width, BLOCK)).to(tl.int32)
+
+
+@triton.jit
+def store_segment(PAIRS, rows, row_count, first, second):
+    """PAIRS is `[segments, 2, rows]`."""
+    pairs = PAIRS + tl.program_id(1).to(tl.int64) * 2 * row_count + rows
+    tl.store(pairs, first, rows < row_count)
+    tl.store(pairs + row_count, second, rows < row_count)

@@ -5,17 +5,36 @@ The gate is computed from x, and its product runs while the worker normalizes t.
 
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from trinorm.blocks.hopper.activations import tanh
 from trinorm.blocks.hopper.inbox import load_matrix, open_inbox
+from trinorm.blocks.hopper.launching import pair_blocks
 from trinorm.blocks.hopper.layouts import THREADS, new_buffers, product_layout, split_blocks
 from trinorm.blocks.hopper.linear import start_linear, to_operand, with_bias
 from trinorm.blocks.hopper.norm import center, normalize, normalized_block
+from trinorm.blocks.hopper.product import stays_in_l2
 from trinorm.blocks.hopper.ring import new_barriers
+from trinorm.blocks.hopper.scale import load_scale
 from trinorm.blocks.hopper.scheduler import Tickets, locate, new_boards, run_workers, wait_for_earlier_kernels
 from trinorm.blocks.hopper.staging import open_staging, publish, wait_for_staging
 from trinorm.blocks.hopper.tiles import load_block, prefetch_vector, rows_inside
+from trinorm.ops.triangle_multiply.hopper.configs import (
+    FinishConfig,
+    block_size,
+    finish_constants,
+    finish_fits,
+    finish_settings,
+    plane_blocks,
+)
 from trinorm.ops.triangle_multiply.hopper.planes import PLANES
-from trinorm.runtime.gluon import Constants, gl, gluon, mbarrier, tma_store_wait, warpgroup_mma_wait
+from trinorm.ops.triangle_multiply.packing import Key, Packed
+from trinorm.runtime.device import DeviceFacts
+from trinorm.runtime.gluon import Blocks, Constants, gl, gluon, mbarrier, tma_store_wait, warpgroup_mma_wait
+from trinorm.runtime.plans import Plan
+from trinorm.runtime.sizes import ceil_div
+from trinorm.tuning.store import configure
+from trinorm.tuning.tunable import Tunable
 
 
 @dataclass(frozen=True)
@@ -24,6 +43,7 @@ class FinishShape(Constants):
     t_blocks: int
     gate_before: bool
     add_input: bool
+    scale_form: int
     has_bias: bool
     norm_in_offset: int  # into the vectors, halved wherever `tanh` needs that, as are the next four
     norm_out_offset: int
@@ -33,6 +53,50 @@ class FinishShape(Constants):
     follows_product: bool  # whether t is the only input that the kernel ahead writes
     discards_t: bool
     workers: int
+
+
+def candidates(key: Key, facts: DeviceFacts) -> list[FinishConfig]:
+    width, hidden = key.width // 64, key.hidden // 64
+    # Two blocks run one copy of the code, which the instruction cache rewards. Two workers share the weights.
+    configs = [FinishConfig(2, 1, width), FinishConfig(1, 2, width)] if hidden <= 2 else []
+    weights, tile = width * (hidden + (hidden if key.gate_before else width)), hidden + width * block_size(key.dtype)
+    return [config for config in configs if finish_fits(key, config, weights, tile, facts)]
+
+
+TUNABLE = Tunable("triangle.finish_hopper", Key, candidates)
+
+
+def launch(
+    plan: Plan,
+    packed: Packed,
+    x: Tensor,
+    t: Tensor,
+    gates: Tensor | None,
+    scale: Tensor | None,
+    y: Tensor,
+    factor: float,
+    spends_t: bool,
+) -> None:
+    config, settings = configure(plan, TUNABLE, packed.key(x, y)), finish_settings(packed, x, t, scale, factor)
+    width, hidden, halves = packed.width, packed.hidden, packed.vectors.shape[1]
+    matrices = Blocks(packed.inputs, (packed.gate_width, 64)), Blocks(packed.output, (width, 64))
+    plan.launch(
+        finish_hopper_kernel,
+        (min(plan.facts.sm_count * config.blocks, ceil_div(settings["tiles"], config.workers)),),
+        *(pair_blocks(x), x, plane_blocks(t), t, *matrices, packed.vectors, scale, pair_blocks(y)),
+        **settings,
+        eps=packed.options.eps,
+        S=FinishShape(
+            **finish_constants(packed, scale, config),
+            follows_product=spends_t,
+            # Only in such rows does each line of L2 belong to one tile.
+            discards_t=spends_t and stays_in_l2(t) and t.shape[-1] % 64 == 0,
+            norm_in_offset=halves,
+            norm_out_offset=halves + 2 * width,
+            out_bias_offset=2 * width + 2 * hidden + (0 if packed.options.gate_before else halves),
+            gate_bias_offset=halves + 3 * width + 6 * hidden,
+        ),
+    )
 
 
 @gluon.jit
@@ -55,8 +119,8 @@ def gate_factors(total, Biases, HAS_BIAS: gl.constexpr):
 
 @gluon.jit
 def finish_worker(arguments, WORKER: gl.constexpr, S: gl.constexpr):
-    tensors, sizes, x_strides, epsilons, memory = arguments
-    X, Residual, T, Spent, Inputs, Output, Vectors, Y = tensors
+    tensors, sizes, x_strides, scale_strides, epsilons, memory = arguments
+    X, Residual, T, Spent, Inputs, Output, Vectors, Scale, Y = tensors
     tiles, tiles_per_row = sizes
     gate_weights, out_weights, x_buffers, t_buffers, y_buffers, barriers, boards = memory
     ready, weights_ready = barriers.index(WORKER), barriers.index(S.workers)
@@ -120,6 +184,8 @@ def finish_worker(arguments, WORKER: gl.constexpr, S: gl.constexpr):
             y = with_bias(outputs[index], Vectors + S.out_bias_offset + index * 64, S.has_bias)
             if not S.gate_before:
                 y = y * factors[index] + y
+            if S.scale_form:
+                y *= load_scale(Scale, scale_strides, place, Y.shape, y, index * 64, S.scale_form)
             if S.add_input:
                 y += residuals[index].to(gl.float32)
             ys.put(index, y)
@@ -129,10 +195,10 @@ def finish_worker(arguments, WORKER: gl.constexpr, S: gl.constexpr):
     tma_store_wait(0)
 
 
-@gluon.jit(do_not_specialize=["tiles", "tiles_per_row"])
+@gluon.jit(do_not_specialize=["tiles", "tiles_per_row", "scale_batch", "scale_row"])
 def finish_hopper_kernel(
-    X, Residual, T, Spent, Inputs, Output, Vectors, Y, tiles, tiles_per_row, x_batch, x_row, x_column, eps, t_eps,
-    S: gl.constexpr,
+    X, Residual, T, Spent, Inputs, Output, Vectors, Scale, Y,
+    tiles, tiles_per_row, x_batch, x_row, x_column, scale_batch, scale_row, scale_column, eps, t_eps, S: gl.constexpr,
 ):  # fmt: skip
     memory = (
         new_buffers(Inputs, S.x_blocks),
@@ -143,5 +209,8 @@ def finish_hopper_kernel(
         new_barriers(S.workers + 1),
         new_boards(S.workers),
     )
-    tensors, sizes = (X, Residual, T, Spent, Inputs, Output, Vectors, Y), (tiles, tiles_per_row)
-    run_workers(finish_worker, (tensors, sizes, (x_batch, x_row, x_column), (eps, t_eps), memory), S.workers, S)
+    # Workers cannot be passed None, so an absent scale gets a stand-in that they never touch.
+    tensors = (X, Residual, T, Spent, Inputs, Output, Vectors, Scale if S.scale_form else Vectors, Y)
+    x_strides, scale_strides = (x_batch, x_row, x_column), (scale_batch, scale_row, scale_column)
+    arguments = (tensors, (tiles, tiles_per_row), x_strides, scale_strides, (eps, t_eps), memory)
+    run_workers(finish_worker, arguments, S.workers, S)

@@ -2,7 +2,10 @@
 
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from trinorm.blocks.hopper.inbox import request
+from trinorm.blocks.hopper.launching import pair_blocks
 from trinorm.blocks.hopper.layouts import (
     PLAIN,
     SWIZZLED,
@@ -24,11 +27,16 @@ from trinorm.blocks.hopper.linear import (
 )
 from trinorm.blocks.hopper.norm import affine, load_norm, standardize, through_affine, through_standardize
 from trinorm.blocks.hopper.ring import new_barriers
+from trinorm.blocks.hopper.scale import load_scale, scale_form
 from trinorm.blocks.hopper.scheduler import advance, locate, wait_for_earlier_kernels
 from trinorm.blocks.hopper.staging import publish
 from trinorm.blocks.hopper.sums import new_vector_sums, store_sums
 from trinorm.blocks.hopper.tiles import corner
+from trinorm.blocks.triton.tiles import named_strides
+from trinorm.ops.triangle_multiply.hopper.configs import backward_candidates, launch_backward, plane_blocks
 from trinorm.ops.triangle_multiply.hopper.planes import PLANES, planes_layout, planes_vector_layout, through_gate
+from trinorm.ops.triangle_multiply.packing import Key, Packed
+from trinorm.ops.triangle_multiply.sums import length_of, parts_of
 from trinorm.runtime.gluon import (
     Constants,
     barrier,
@@ -42,6 +50,9 @@ from trinorm.runtime.gluon import (
     tma_store_wait,
     warpgroup_mma_wait,
 )
+from trinorm.runtime.plans import Plan, Tensors
+from trinorm.tuning.store import configure
+from trinorm.tuning.tunable import Tunable
 
 
 @dataclass(frozen=True)
@@ -51,6 +62,42 @@ class FinishBackwardShape(Constants):
     has_bias: bool
     summing: bool
     sums_length: int
+    scale_form: int
+
+
+TUNABLE = Tunable("triangle.finish_backward_hopper", Key, lambda key, facts: backward_candidates(key.width // 16))
+
+
+def launch(
+    plan: Plan,
+    packed: Packed,
+    x: Tensor,
+    t: Tensor,
+    dy: Tensor,
+    scale: Tensor | None,
+    dt: Tensor,
+    dz: Tensor,
+    factor: float,
+    totals: Tensors,
+) -> None:
+    width, hidden, parts = packed.width, packed.hidden, parts_of(packed, "out", "norm_out")
+    x_tiles, dy_tiles, dz_tiles = (pair_blocks(pairs, depth=width) for pairs in (x, dy, dz))
+    t_tiles, dt_tiles = (plane_blocks(planes, depth=hidden) for planes in (t, dt))
+    is_summing = any(name in totals for name in parts)
+    launch_backward(
+        plan,
+        finish_backward_hopper_kernel,
+        configure(plan, TUNABLE, packed.key(x, t)),
+        t.shape[1:],
+        (x_tiles, t_tiles, dy_tiles, scale, packed.inputs, packed.output, packed.vectors, dt_tiles, dz_tiles),
+        parts,
+        totals,
+        **named_strides("scale", scale),
+        eps=packed.options.eps,
+        factor=factor,
+        S=FinishBackwardShape(width, hidden, packed.has_bias, is_summing, length_of(parts), scale_form(scale)),
+        num_warps=width // 16,
+    )
 
 
 @gluon.jit
@@ -66,10 +113,11 @@ def request_inputs(X, T, place, x_buffer, t_buffer, ready, wanted):
     tma_load(T, corner(place, 0, PLANES), ready, t_buffer, pred=wanted)
 
 
-@gluon.jit(do_not_specialize=["tiles", "tiles_per_row"])
+@gluon.jit(do_not_specialize=["tiles", "tiles_per_row", "scale_batch", "scale_row"])
 def finish_backward_hopper_kernel(
-    X, T, DY, Inputs, Output, Vectors, DT, DZ, Sums, tiles, tiles_per_row, eps, scale, S: gl.constexpr
-):
+    X, T, DY, Scale, Inputs, Output, Vectors, DT, DZ, Sums,
+    tiles, tiles_per_row, scale_batch, scale_row, scale_column, eps, factor, S: gl.constexpr,
+):  # fmt: skip
     C: gl.constexpr = S.width
     H: gl.constexpr = S.hidden
     WARPS: gl.constexpr = gl.num_warps()
@@ -105,7 +153,7 @@ def finish_backward_hopper_kernel(
         mbarrier.wait(inputs_ready, phase)
         x, t = as_matrix(x_buffer).load(rows_layout(WARPS)), as_matrix(t_buffer).load(planes_layout(WARPS))
         x_hat, _ = standardize(x, padded_eps(x, place, X, eps, 0), 1)
-        t_hat, rstd = standardize(t, padded_eps(t, place, X, eps * scale * scale, 1), 0)
+        t_hat, rstd = standardize(t, padded_eps(t, place, X, eps * factor * factor, 1), 0)
         z, u = affine(x_hat, norm_in, 1).to(dtype), affine(t_hat, norm_out, 0).to(dtype)
         z_buffer.store(z)
         t_hat_buffer.store(t_hat.to(dtype))
@@ -120,7 +168,10 @@ def finish_backward_hopper_kernel(
         mbarrier.wait(dy_ready, phase)
         dy = as_matrix(dy_buffer, TRANSPOSED=True).load(product_layout(C, 64, WARPS))
         gate, out = warpgroup_mma_wait(0, deps=[gate, out])
-        d_out, d_gate, bias_sums = through_gate(widen(dy), out, gate, OutBias, GateBias, bias_sums, S)
+        dy = widen(dy)
+        if S.scale_form:
+            dy *= load_scale(Scale, (scale_batch, scale_row, scale_column), place, X.shape, dy, 0, S.scale_form, 0)
+        d_out, d_gate, bias_sums = through_gate(dy, out, gate, OutBias, GateBias, bias_sums, S)
         d_out, d_gate = d_out.to(dtype), d_gate.to(dtype)
         d_out_buffer.store(d_out)
         d_gate_buffer.store(d_gate)
@@ -143,7 +194,7 @@ def finish_backward_hopper_kernel(
         du, t_hat = as_matrix(dt_buffer).load(planes_layout(WARPS)), t_hat_buffer.load(planes_layout(WARPS))
         if S.summing:
             gate_total = start_weight_gradient(gate_sum, d_gate, anew(z_buffer, zero))
-        as_matrix(dt_buffer).store(through_standardize(du, t_hat, rstd * scale, 0).to(dtype))
+        as_matrix(dt_buffer).store(through_standardize(du, t_hat, rstd * factor, 0).to(dtype))
         if S.summing:
             out_sum, gate_sum, _, _ = warpgroup_mma_wait(0, deps=[out_total, gate_total, d_out, d_gate])
         publish()

@@ -2,16 +2,33 @@
 
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from trinorm.blocks.hopper.inbox import load_matrix, open_inbox
+from trinorm.blocks.hopper.launching import pair_blocks
 from trinorm.blocks.hopper.layouts import BLOCK, new_buffers
 from trinorm.blocks.hopper.linear import start_linear, to_operand, with_bias
 from trinorm.blocks.hopper.norm import center, normalized_block
 from trinorm.blocks.hopper.ring import new_barriers
+from trinorm.blocks.hopper.scale import load_scale
 from trinorm.blocks.hopper.scheduler import Tickets, locate, new_boards, run_workers, wait_for_earlier_kernels
 from trinorm.blocks.hopper.staging import open_staging
 from trinorm.blocks.hopper.tiles import load_block, rows_inside
+from trinorm.ops.triangle_multiply.hopper.configs import (
+    FinishConfig,
+    finish_constants,
+    finish_fits,
+    finish_settings,
+    plane_blocks,
+)
 from trinorm.ops.triangle_multiply.hopper.planes import PLANES
-from trinorm.runtime.gluon import Constants, barrier, gl, gluon, mbarrier, tma_store_wait, warpgroup_mma_wait
+from trinorm.ops.triangle_multiply.packing import Key, Packed
+from trinorm.runtime.device import DeviceFacts
+from trinorm.runtime.gluon import Blocks, Constants, barrier, gl, gluon, mbarrier, tma_store_wait, warpgroup_mma_wait
+from trinorm.runtime.plans import Plan
+from trinorm.runtime.sizes import ceil_div
+from trinorm.tuning.store import configure
+from trinorm.tuning.tunable import Tunable
 
 
 @dataclass(frozen=True)
@@ -21,12 +38,51 @@ class WideFinishShape(Constants):
     gate_buffers: int  # a gate as wide as x arrives a block at a time, which leaves room for a second worker
     gate_before: bool
     add_input: bool
+    scale_form: int
     has_bias: bool
     norm_out_offset: int  # into the vectors, as are the next two
     out_bias_offset: int
     counter_offset: int
     workers: int
     staging: int
+
+
+def candidates(key: Key, facts: DeviceFacts) -> list[FinishConfig]:
+    width, hidden = key.width // 64, key.hidden // 64
+    configs = [FinishConfig(1, workers, staging) for workers in (2, 1) for staging in (2, 1) if hidden <= 4]
+    tile = hidden + (hidden if key.gate_before else 1)
+    return [config for config in configs if finish_fits(key, config, width * hidden, tile, facts)]
+
+
+TUNABLE = Tunable("triangle.finish_hopper", Key, candidates)
+
+
+def launch(
+    plan: Plan,
+    packed: Packed,
+    x: Tensor,
+    t: Tensor,
+    gates: Tensor,
+    scale: Tensor | None,
+    y: Tensor,
+    factor: float,
+    spends_t: bool,
+) -> None:
+    config, settings = configure(plan, TUNABLE, packed.key(x, y)), finish_settings(packed, x, t, scale, factor)
+    plan.launch(
+        finish_wide_hopper_kernel,
+        (min(plan.facts.sm_count * config.blocks, ceil_div(settings["tiles"], config.workers)),),
+        *(plane_blocks(gates), x, plane_blocks(t), Blocks(packed.output, (64, 64)), packed.vectors, scale),
+        pair_blocks(y),
+        **settings,
+        S=WideFinishShape(
+            **finish_constants(packed, scale, config),
+            gate_buffers=packed.hidden // 64 if packed.options.gate_before else 1,
+            norm_out_offset=2 * packed.width,
+            out_bias_offset=2 * packed.width + 2 * packed.hidden,
+            staging=config.staging,
+        ),
+    )
 
 
 @gluon.jit
@@ -41,8 +97,8 @@ def receive(inbox, next_place, next_block, wanted):
 
 @gluon.jit
 def finish_worker(arguments, WORKER: gl.constexpr, S: gl.constexpr):
-    tensors, sizes, x_strides, t_eps, memory = arguments
-    Gates, Residual, T, Output, Vectors, Y = tensors
+    tensors, sizes, x_strides, scale_strides, t_eps, memory = arguments
+    Gates, Residual, T, Output, Vectors, Scale, Y = tensors
     tiles, tiles_per_row = sizes
     weights, gate_buffers, t_buffers, y_buffers, barriers, boards = memory
     gates = open_inbox(Gates, gate_buffers, barriers.index(2 * WORKER), WORKER, S.gate_buffers, PLANES)
@@ -88,16 +144,18 @@ def finish_worker(arguments, WORKER: gl.constexpr, S: gl.constexpr):
             y = with_bias(warpgroup_mma_wait(0, deps=[product]), Vectors + S.out_bias_offset + number * 64, S.has_bias)
             if not S.gate_before:
                 y *= factors[0].to(gl.float32)
+            if S.scale_form:
+                y *= load_scale(Scale, scale_strides, place, Y.shape, y, number * 64, S.scale_form)
             if S.add_input:
                 y += residual.to(gl.float32)
             ys = ys.send(place, number * 64, y)
     tma_store_wait(0)
 
 
-@gluon.jit(do_not_specialize=["tiles", "tiles_per_row"])
+@gluon.jit(do_not_specialize=["tiles", "tiles_per_row", "scale_batch", "scale_row"])
 def finish_wide_hopper_kernel(
-    Gates, Residual, T, Spent, Inputs, Output, Vectors, Y, tiles, tiles_per_row, x_batch, x_row, x_column, eps, t_eps,
-    S: gl.constexpr,
+    Gates, Residual, T, Output, Vectors, Scale, Y,
+    tiles, tiles_per_row, x_batch, x_row, x_column, scale_batch, scale_row, scale_column, t_eps, S: gl.constexpr,
 ):  # fmt: skip
     memory = (
         new_buffers(Output, S.x_blocks * S.t_blocks),
@@ -107,6 +165,7 @@ def finish_wide_hopper_kernel(
         new_barriers(2 * S.workers + 1),
         new_boards(S.workers),
     )
-    tensors, sizes = (Gates, Residual, T, Output, Vectors, Y), (tiles, tiles_per_row)
+    tensors = (Gates, Residual, T, Output, Vectors, Scale if S.scale_form else Vectors, Y)
+    x_strides, scale_strides = (x_batch, x_row, x_column), (scale_batch, scale_row, scale_column)
     wait_for_earlier_kernels()
-    run_workers(finish_worker, (tensors, sizes, (x_batch, x_row, x_column), t_eps, memory), S.workers, S)
+    run_workers(finish_worker, (tensors, (tiles, tiles_per_row), x_strides, scale_strides, t_eps, memory), S.workers, S)

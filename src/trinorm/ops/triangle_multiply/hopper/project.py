@@ -6,7 +6,10 @@ or two *runs* of 64 pairs; with two, each plane gets 256 bytes at a time, which 
 
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from trinorm.blocks.hopper.inbox import load_matrix, open_inbox
+from trinorm.blocks.hopper.launching import TWO_WARPGROUPS, pair_blocks
 from trinorm.blocks.hopper.layouts import DOUBLE, as_matrix, new_buffers
 from trinorm.blocks.hopper.linear import start_linear
 from trinorm.blocks.hopper.norm import normalize
@@ -14,8 +17,21 @@ from trinorm.blocks.hopper.ring import new_barriers
 from trinorm.blocks.hopper.scheduler import Tickets, locate, new_boards, run_workers, wait_for_earlier_kernels
 from trinorm.blocks.hopper.staging import open_staging, publish, wait_for_staging
 from trinorm.blocks.hopper.tiles import load_mask, prefetch_vector, rows_inside
+from trinorm.ops.triangle_multiply.hopper.configs import (
+    ProjectConfig,
+    plane_blocks,
+    project_constants,
+    project_settings,
+    weight_slots,
+)
 from trinorm.ops.triangle_multiply.hopper.planes import PLANES, gated_values
-from trinorm.runtime.gluon import Constants, gl, gluon, mbarrier, tma_store_wait, warpgroup_mma_wait
+from trinorm.ops.triangle_multiply.packing import Key, Packed
+from trinorm.runtime.device import DeviceFacts
+from trinorm.runtime.gluon import Blocks, Constants, gl, gluon, mbarrier, tma_store_wait, warpgroup_mma_wait
+from trinorm.runtime.plans import Plan
+from trinorm.runtime.sizes import ceil_div
+from trinorm.tuning.store import configure
+from trinorm.tuning.tunable import Tunable
 
 
 @dataclass(frozen=True)
@@ -30,6 +46,35 @@ class ProjectShape(Constants):
     has_mask: bool
     runs: int
     staging: int
+
+
+def candidates(key: Key, facts: DeviceFacts) -> list[ProjectConfig]:
+    configs = [ProjectConfig(runs, 1, staging) for runs in (2, 1) for staging in (2, 1)]
+    return [config for config in configs if weight_slots(key, config, facts) >= key.hidden // 32 * key.width // 64]
+
+
+TUNABLE = Tunable("triangle.project_hopper", Key, candidates)
+
+
+def launch(
+    plan: Plan, packed: Packed, x: Tensor, mask: Tensor | None, planes: Tensor, gates: Tensor | None, side: str
+) -> None:
+    config = configure(plan, TUNABLE, packed.key(x, planes))
+    length = 64 * config.runs
+    settings = project_settings(packed, mask, planes, length)
+    plan.launch(
+        project_hopper_kernel,
+        (min(plan.facts.sm_count, ceil_div(settings["tiles"], 2)),),
+        *(pair_blocks(x, length), mask, Blocks(packed.inputs, (128, 64)), packed.vectors, plane_blocks(planes, length)),
+        **settings,
+        S=ProjectShape(
+            **project_constants(packed, mask, planes, side),
+            counter_offset=packed.vectors.shape[1] - 1,
+            runs=config.runs,
+            staging=min(config.staging, len(planes) // 64),
+        ),
+        maxnreg=TWO_WARPGROUPS,
+    )
 
 
 @gluon.jit
@@ -90,7 +135,7 @@ def project_worker(arguments, WORKER: gl.constexpr, S: gl.constexpr):
 
 @gluon.jit(do_not_specialize=["tiles", "tiles_per_row", "padded_rows", "mask_batch", "mask_row", "mask_column"])
 def project_hopper_kernel(
-    X, Mask, Inputs, Vectors, Planes, Gates,
+    X, Mask, Inputs, Vectors, Planes,
     tiles, tiles_per_row, padded_rows, mask_batch, mask_row, mask_column, eps, S: gl.constexpr,
 ):  # fmt: skip
     gl.static_assert(S.groups % S.staging == 0)

@@ -2,7 +2,10 @@
 
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from trinorm.blocks.hopper.inbox import request
+from trinorm.blocks.hopper.launching import pair_blocks
 from trinorm.blocks.hopper.layouts import (
     PLAIN,
     SWIZZLED,
@@ -29,7 +32,15 @@ from trinorm.blocks.hopper.scheduler import advance, locate, wait_for_earlier_ke
 from trinorm.blocks.hopper.staging import publish
 from trinorm.blocks.hopper.sums import new_vector_sums, store_sums
 from trinorm.blocks.hopper.tiles import corner, load_mask, offsets, prefetch_tile, tile_rows
+from trinorm.blocks.triton.tiles import named_strides
+from trinorm.ops.triangle_multiply.hopper.configs import (
+    backward_candidates,
+    launch_backward,
+    plane_blocks,
+)
 from trinorm.ops.triangle_multiply.hopper.planes import PLANES, through_gate
+from trinorm.ops.triangle_multiply.packing import SIDES, Key, Packed
+from trinorm.ops.triangle_multiply.sums import length_of, parts_of
 from trinorm.runtime.gluon import (
     Constants,
     barrier,
@@ -42,6 +53,9 @@ from trinorm.runtime.gluon import (
     warpgroup_mma,
     warpgroup_mma_wait,
 )
+from trinorm.runtime.plans import Plan, Tensors
+from trinorm.tuning.store import configure
+from trinorm.tuning.tunable import Tunable
 
 
 @dataclass(frozen=True)
@@ -52,6 +66,41 @@ class ProjectBackwardShape(Constants):
     summing: bool
     sums_length: int
     is_last: bool  # whether dz goes on through the input norm
+
+
+TUNABLE = Tunable("triangle.project_backward_hopper", Key, lambda key, facts: backward_candidates(key.hidden // 16))
+
+
+def launch(
+    plan: Plan,
+    packed: Packed,
+    x: Tensor,
+    mask: Tensor | None,
+    planes: Tensor,
+    side: str,
+    dz: Tensor,
+    residual: Tensor | None,
+    dx: Tensor | None,
+    totals: Tensors,
+) -> None:
+    width, hidden, parts = packed.width, packed.hidden, parts_of(packed, side, "norm_in")
+    x_tiles, dz_tiles = (pair_blocks(pairs, depth=width) for pairs in (x, dz))
+    is_summing = any(name in totals for name in parts)
+    launch_backward(
+        plan,
+        project_backward_hopper_kernel,
+        configure(plan, TUNABLE, packed.key(x, planes)),
+        x.shape[:3],
+        (x_tiles, mask, plane_blocks(planes, depth=hidden), packed.inputs, packed.vectors, dz_tiles, residual, dx),
+        parts,
+        totals,
+        **named_strides("mask", mask),
+        **named_strides("residual", residual),
+        side=SIDES[side][0],
+        eps=packed.options.eps,
+        S=ProjectBackwardShape(width, hidden, packed.has_bias, is_summing, length_of(parts), dx is not None),
+        num_warps=hidden // 16,
+    )
 
 
 @gluon.jit

@@ -7,8 +7,11 @@ slots, once for each round of the two workers.
 
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from trinorm.blocks.hopper.activations import tanh
 from trinorm.blocks.hopper.inbox import open_inbox
+from trinorm.blocks.hopper.launching import THREE_WARPGROUPS, pair_blocks
 from trinorm.blocks.hopper.layouts import DOUBLE, halves, new_buffers
 from trinorm.blocks.hopper.linear import streamed_linear, with_bias
 from trinorm.blocks.hopper.norm import normalize, normalize_in_two_readings
@@ -16,8 +19,21 @@ from trinorm.blocks.hopper.ring import new_barriers, new_ring
 from trinorm.blocks.hopper.scheduler import locate, wait_for_earlier_kernels
 from trinorm.blocks.hopper.staging import open_staging
 from trinorm.blocks.hopper.tiles import load_mask, rows_inside
+from trinorm.ops.triangle_multiply.hopper.configs import (
+    ProjectConfig,
+    plane_blocks,
+    project_constants,
+    project_settings,
+    weight_slots,
+)
 from trinorm.ops.triangle_multiply.hopper.planes import PLANES, gated_values
-from trinorm.runtime.gluon import Constants, barrier, gl, gluon, tma_load, tma_store_wait
+from trinorm.ops.triangle_multiply.packing import Key, Packed
+from trinorm.runtime.device import DeviceFacts
+from trinorm.runtime.gluon import Blocks, Constants, barrier, gl, gluon, tma_load, tma_store_wait
+from trinorm.runtime.plans import Plan
+from trinorm.runtime.sizes import ceil_div
+from trinorm.tuning.store import configure
+from trinorm.tuning.tunable import Tunable
 
 
 @dataclass(frozen=True)
@@ -34,6 +50,41 @@ class WideProjectShape(Constants):
     parts: int  # a tile of x arrives in this many steps
     staging: int
     slots: int
+
+
+def candidates(key: Key, facts: DeviceFacts) -> list[ProjectConfig]:
+    # Beyond six blocks, a normalized tile leaves too few registers for the product.
+    parts = [count for count in (1, 2, 3, 5) if key.width // 64 % count == 0 and key.width <= 6 * 64]
+    configs = [ProjectConfig(1, count, staging) for count in parts for staging in (1, 2)]
+    # A ring of under six slots starves the workers.
+    configs.sort(key=lambda config: weight_slots(key, config, facts) < 6)
+    return [config for config in configs if weight_slots(key, config, facts) >= 4]
+
+
+TUNABLE = Tunable("triangle.project_hopper", Key, candidates)
+
+
+def launch(
+    plan: Plan, packed: Packed, x: Tensor, mask: Tensor | None, planes: Tensor, gates: Tensor | None, side: str
+) -> None:
+    config = configure(plan, TUNABLE, key := packed.key(x, planes))
+    settings = project_settings(packed, mask, planes, 64)
+    plan.launch(
+        project_wide_hopper_kernel,
+        (min(plan.facts.sm_count, ceil_div(settings["tiles"], 2)),),
+        *(pair_blocks(x), mask, Blocks(packed.inputs, (128, 64)), packed.vectors, plane_blocks(planes)),
+        None if gates is None else plane_blocks(gates),
+        **settings,
+        S=WideProjectShape(
+            **project_constants(packed, mask, planes, side),
+            first_gate_group=packed.hidden // 32,
+            gate_groups=0 if gates is None else ceil_div(packed.gate_width, 128),
+            parts=config.parts,
+            staging=config.staging,
+            slots=weight_slots(key, config, plan.facts),
+        ),
+        maxnreg=THREE_WARPGROUPS,
+    )
 
 
 @gluon.jit

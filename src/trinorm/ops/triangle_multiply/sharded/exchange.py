@@ -15,8 +15,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from trinorm.ops.triangle_multiply.spec import LENGTH_MULTIPLE
-from trinorm.runtime.sizes import ceil_div, round_up
+from trinorm.ops.sharding import shard_sizes
+from trinorm.ops.triangle_multiply.planes import LENGTH_MULTIPLE
+from trinorm.runtime.sizes import round_up
 
 # Between H100s, about as much as travels in the time that the host needs to start a collective and wait for it.
 MESSAGE_BYTES = 32 << 20
@@ -24,12 +25,6 @@ MESSAGE_BYTES = 32 << 20
 _FEWEST_GROUPS = 10
 # One group travels while another is multiplied.
 _SLOTS = 2
-
-
-def shard_sizes(size: int, ranks: int) -> list[int]:
-    """As DTensor cuts a dimension: full shards, then what remains, then empty ones."""
-    full = ceil_div(size, ranks)
-    return [max(min(full, size - rank * full), 0) for rank in range(ranks)]
 
 
 class Ranks:

@@ -1,64 +1,38 @@
-"""What a rank computes between collectives, on the kernels. `x` is its rows, `[B, rows, N, C]`, of which it has some.
+"""The planners of what a rank computes between collectives. It has some rows of x."""
 
-When a kernel cannot be built, the next back end repeats the step. So no step changes what it reads, except for the last
-kernel of an in-place call.
-"""
-
-import torch
-from torch import Tensor
-
-from trinorm.ops.triangle_multiply.backward.stages import BackwardStages
-from trinorm.ops.triangle_multiply.backward.sums import Sums
-from trinorm.ops.triangle_multiply.spec import Spec
-from trinorm.ops.triangle_multiply.stages import Stages
-from trinorm.ops.triangle_multiply.weights import FlatWeights
-from trinorm.runtime.device import DeviceFacts
+from trinorm.blocks.pairs import batched_gradient
+from trinorm.ops.triangle_multiply import stages
+from trinorm.ops.triangle_multiply.plan import output, prepare
+from trinorm.ops.triangle_multiply.sharded.torch_steps import Step
+from trinorm.runtime.plans import Plan, Tensors
 
 
-class ForwardSteps:
-    def __init__(self, backend: str, spec: Spec, facts: DeviceFacts) -> None:
-        self._stages = Stages(backend, spec, facts)
-
-    def project(
-        self, x: Tensor, mask: Tensor | None, weights: FlatWeights, planes: Tensor, gates: Tensor | None, side: str
-    ) -> None:
-        self._stages.project(x, mask, self._stages.pack(weights), planes, gates, side)
-
-    def contract(self, a: Tensor, b: Tensor, t: Tensor, incoming: bool, scale: float) -> None:
-        self._stages.contract(a, b, t, incoming, scale)
-
-    def finish(self, x: Tensor, t: Tensor, gates: Tensor | None, weights: FlatWeights, y: Tensor, scale: float) -> None:
-        self._stages.finish(x, t, gates, self._stages.pack(weights), y, scale)
+def project(plan: Plan, given: Tensors, results: Tensors, step: Step) -> None:
+    x, mask, _, packed = prepare(plan, given, step.options)
+    stages.project(plan, packed, x, mask, results["planes"], results["gates"], step.side)
 
 
-class BackwardSteps:
-    def __init__(self, backend: str, spec: Spec, facts: DeviceFacts) -> None:
-        self._stages = BackwardStages(backend, spec, facts)
+def multiply(plan: Plan, given: Tensors, results: Tensors, step: Step) -> None:
+    stages.require_arithmetic(plan, step.options)
+    stages.multiply(plan, step.options, given["left"], given["right"], results["out"], step.factor)
 
-    def finish(
-        self, x: Tensor, t: Tensor, dy: Tensor, weights: FlatWeights, dt: Tensor, scale: float, summing: bool
-    ) -> tuple[Tensor, Sums]:
-        """Write `dt`, and return the output gate's part of `dz`."""
-        dz = self._stages.new_dz(x)
-        return dz, self._stages.finish(x, t, dy, self._stages.forward.pack(weights), dt, dz, scale, summing)
 
-    def contract(self, dt: Tensor, other: Tensor, out: Tensor, side: str, incoming: bool) -> None:
-        self._stages.contract(dt, other, out, side, incoming)
+def finish(plan: Plan, given: Tensors, results: Tensors, step: Step) -> None:
+    x, _, scale, packed = prepare(plan, given, step.options)
+    stages.finish(plan, packed, x, given["t"], given["gates"], scale, output(plan, given, results, x), step.factor)
 
-    def project(
-        self,
-        x: Tensor,
-        mask: Tensor | None,
-        da: Tensor,
-        db: Tensor,
-        dz: Tensor,
-        residual: Tensor | None,
-        weights: FlatWeights,
-        summing: bool,
-    ) -> tuple[Tensor, Sums]:
-        """x's gradient, plus `residual`."""
-        stages, packed = self._stages, self._stages.forward.pack(weights)
-        dz = dz.clone()  # the kernels add to it
-        dx = dz if dz.dtype == x.dtype else torch.empty_like(dz, dtype=x.dtype)
-        sums = stages.project(x, mask, da, packed, "left", dz, summing)
-        return dx, sums | stages.project(x, mask, db, packed, "right", dz, summing, dx, residual)
+
+def finish_backward(plan: Plan, given: Tensors, results: Tensors, step: Step) -> None:
+    dy, t = batched_gradient(plan, given["grad_y"]), plan.dense(given["t"])
+    x, _, scale, packed = prepare(plan, given, step.options)
+    dz = results["dz"].view(x.shape)
+    stages.finish_backward(plan, packed, x, t, dy, scale, results["dt"], dz, step.factor, results)
+
+
+def project_backward(plan: Plan, given: Tensors, results: Tensors, step: Step) -> None:
+    """It uses up `dz`."""
+    residual = batched_gradient(plan, given["grad_y"]) if step.options.add_input else None
+    x, mask, _, packed = prepare(plan, given, step.options)
+    dz, dx = given["dz"].view(x.shape), results["x"].view(x.shape)
+    stages.project_backward(plan, packed, x, mask, given["da"], "left", dz, results)
+    stages.project_backward(plan, packed, x, mask, given["db"], "right", dz, results, dx, residual)

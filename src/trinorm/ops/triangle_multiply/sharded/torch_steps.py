@@ -1,127 +1,88 @@
 """The steps of `kernel_steps` on the `torch` back end. Their planes are the same, so ranks may differ in back end."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from trinorm.ops.layers import product_dtype, without_autocast
 from trinorm.ops.triangle_multiply import reference
-from trinorm.ops.triangle_multiply.backward.sums import Sums
-from trinorm.ops.triangle_multiply.spec import Options, Spec, tf32_is_allowed
-from trinorm.ops.triangle_multiply.weights import NAMES, FlatWeights, unflatten
+from trinorm.ops.triangle_multiply.options import Options
+from trinorm.ops.triangle_multiply.planes import to_planes
+from trinorm.ops.triangle_multiply.weights import NAMES
+from trinorm.runtime.plans import Tensors
 
 
-class _Steps:
-    def __init__(self, spec: Spec) -> None:
-        self._spec = spec
-        self._wide = torch.promote_types(spec.dtype, torch.float32)
+class Step(NamedTuple):
+    options: Options
+    factor: float  # of the product
+    side: str = "both"
 
-    def _options(self, out_dtype: torch.dtype) -> Options:
-        spec = self._spec
-        return Options(False, spec.gate_before, spec.eps, spec.add_input, spec.arithmetic, out_dtype, False)
-
-    def _normalize(self, x: Tensor, weights: FlatWeights) -> Tensor:
-        return reference.normalize_input(x, unflatten(weights), self._options(x.dtype))
-
-    def _finish(self, x: Tensor, z: Tensor, t: Tensor, weights: FlatWeights, out_dtype: torch.dtype) -> Tensor:
-        named = unflatten(weights)
-        return reference.finish(x, reference.output_gate(z, named), t, named, self._options(out_dtype))
-
-    def _unscaled(self, t: Tensor, x: Tensor, scale: float) -> Tensor:
-        return _pairs(t, x) if scale == 1 else _pairs(t, x).to(self._wide) / scale
-
-    def _multiply(self, left: Tensor, right: Tensor, out: Tensor, scale: float = 1.0) -> None:
-        dtype = out.dtype
-        if dtype == torch.float16:
-            dtype = torch.float32  # before it is scaled, the sum can pass fp16's range
-        elif self._spec.arithmetic == "ieee" and tf32_is_allowed(out.device):
-            dtype = torch.float64
-        with reference.without_autocast(out.device):
-            torch.mul(left.to(dtype) @ right.to(dtype), scale, out=out)
+    @property
+    def wide(self) -> torch.dtype:
+        return torch.promote_types(self.options.dtype, torch.float32)
 
 
-class ForwardSteps(_Steps):
-    def project(
-        self, x: Tensor, mask: Tensor | None, weights: FlatWeights, planes: Tensor, gates: Tensor | None, side: str
-    ) -> None:
-        sides = ("left", "right") if side == "both" else (side,)
-        with reference.without_autocast(x.device):
-            z = self._normalize(x, weights)
-            for name, part in zip(sides, planes.chunk(len(sides)), strict=True):
-                _write(part, reference.project(z, mask, unflatten(weights), name))
-
-    def contract(self, a: Tensor, b: Tensor, t: Tensor, incoming: bool, scale: float) -> None:
-        self._multiply(a.mT if incoming else a, b if incoming else b.mT, t, scale)
-
-    def finish(self, x: Tensor, t: Tensor, gates: Tensor | None, weights: FlatWeights, y: Tensor, scale: float) -> None:
-        with reference.without_autocast(x.device):
-            y.copy_(self._finish(x, self._normalize(x, weights), self._unscaled(t, x, scale), weights, y.dtype))
+def project(given: Tensors, step: Step) -> Tensors:
+    sides = ("left", "right") if step.side == "both" else (step.side,)
+    with without_autocast(given["x"].device):
+        z = reference.normalize_input(given, step.options)
+        made = {"planes": torch.cat([reference.project(z, given, side) for side in sides], -1)}
+        made |= {} if given["gates"] is None else {"gates": reference.output_gate(z, given)}
+    return {name: to_planes(pairs, given[name].shape) for name, pairs in made.items()}
 
 
-class BackwardSteps(_Steps):
-    def finish(
-        self, x: Tensor, t: Tensor, dy: Tensor, weights: FlatWeights, dt: Tensor, scale: float, summing: bool
-    ) -> tuple[Tensor, Sums]:
-        with reference.without_autocast(x.device):
-            z, t = self._normalize(x, weights), self._unscaled(t, x, scale)
-            with torch.enable_grad():
-                z, t, leaves = _leaf(z), _leaf(t), self._leaves(weights, summing)
-                y = self._finish(x.detach(), z, t, leaves, dy.dtype)
-            (dz, dt_pairs), sums = _differentiate([y], [dy], [z, t], leaves)
-        _write(dt, dt_pairs)
-        return dz, sums
-
-    def contract(self, dt: Tensor, other: Tensor, out: Tensor, side: str, incoming: bool) -> None:
-        if incoming:
-            self._multiply(other, dt.mT if side == "left" else dt, out)
-        else:
-            self._multiply(dt if side == "left" else dt.mT, other, out)
-
-    def project(
-        self,
-        x: Tensor,
-        mask: Tensor | None,
-        da: Tensor,
-        db: Tensor,
-        dz: Tensor,
-        residual: Tensor | None,
-        weights: FlatWeights,
-        summing: bool,
-    ) -> tuple[Tensor, Sums]:
-        with reference.without_autocast(x.device), torch.enable_grad():
-            x, leaves = _leaf(x), self._leaves(weights, summing)
-            z = self._normalize(x, leaves)
-            a, b = (reference.project(z, mask, unflatten(leaves), side) for side in ("left", "right"))
-            (dx,), sums = _differentiate([z, a, b], [dz, _pairs(da, x), _pairs(db, x)], [x], leaves)
-        return (dx if residual is None else dx + residual).contiguous(), sums
-
-    def _leaves(self, weights: FlatWeights, summing: bool) -> FlatWeights:
-        """Widened, so that the ranks' sums are added before they are rounded to the weights' dtype."""
-        return [
-            None if weight is None else _leaf(weight.to(torch.promote_types(weight.dtype, self._wide)), summing)
-            for weight in weights
-        ]
+def multiply(given: Tensors, step: Step) -> Tensors:
+    dtype = product_dtype(step.options.arithmetic, given["out"].device)
+    # Before it is scaled, the sum can pass fp16's range.
+    dtype = torch.float32 if dtype == torch.float16 else dtype
+    with without_autocast(given["out"].device):
+        return {"out": (given["left"].to(dtype) @ given["right"].to(dtype)).mul_(step.factor)}
 
 
-def _leaf(tensor: Tensor, wanted: bool = True) -> Tensor:
-    return tensor.detach().requires_grad_(wanted)
+def finish(given: Tensors, step: Step) -> Tensors:
+    with without_autocast(given["x"].device):
+        z = reference.normalize_input(given, step.options)
+        return {"y": reference.finish(z, _product(given, step), given, step.options)}
 
 
-def _differentiate(
-    outputs: Sequence[Tensor], upstream: Sequence[Tensor], inputs: Sequence[Tensor], weights: FlatWeights
-) -> tuple[Sequence[Tensor], Sums]:
-    """The gradients of `inputs`, and of those weights that want one and were used."""
-    named = {name: w for name, w in zip(NAMES, weights, strict=True) if w is not None and w.requires_grad}
-    gradients: Any = torch.autograd.grad(outputs, [*inputs, *named.values()], upstream, allow_unused=True)
-    sums = zip(named, gradients[len(inputs) :], strict=True)
-    return gradients[: len(inputs)], {name: gradient for name, gradient in sums if gradient is not None}
+def finish_backward(given: Tensors, step: Step) -> Tensors:
+    with without_autocast(given["x"].device):
+        z, t = reference.normalize_input(given, step.options), _product(given, step)
+        with torch.enable_grad():
+            leaves = _leaves(given, step, dz=z, dt=t)
+            y = reference.finish(leaves["dz"], leaves["dt"], {**given, **leaves}, step.options)
+        made = _differentiate([y], [given["grad_y"]], leaves, step)
+    dz = made["dz"].to(step.options.dtype).contiguous()
+    return {**made, "dz": dz, "dt": to_planes(made["dt"], given["dt"].shape)}
 
 
-def _pairs(planes: Tensor, x: Tensor) -> Tensor:
-    return planes[..., : x.shape[2]].movedim(0, -1)
+def project_backward(given: Tensors, step: Step) -> Tensors:
+    with without_autocast(given["x"].device), torch.enable_grad():
+        leaves = _leaves(given, step, x=given["x"])
+        z = reference.normalize_input(inputs := {**given, **leaves}, step.options)
+        a, b = (reference.project(z, inputs, side) for side in ("left", "right"))
+        made = _differentiate([z, a, b], [given["dz"], _pairs(given, "da"), _pairs(given, "db")], leaves, step)
+    return {**made, "x": (made["x"] + given["grad_y"] if step.options.add_input else made["x"]).contiguous()}
 
 
-def _write(planes: Tensor, pairs: Tensor) -> None:
-    _pairs(planes, pairs).copy_(pairs)
-    planes[..., pairs.shape[2] :].zero_()
+def _pairs(given: Tensors, name: str) -> Tensor:
+    shape = given["x"].shape[:-1]
+    return given[name][..., : shape[-1]].movedim(0, -1).reshape(*shape, -1)  # type: ignore[no-any-return]
+
+
+def _product(given: Tensors, step: Step) -> Tensor:
+    return _pairs(given, "t") if step.factor == 1 else _pairs(given, "t").to(step.wide) / step.factor
+
+
+def _leaves(given: Tensors, step: Step, **others: Tensor) -> dict[str, Tensor]:
+    weights = {name: given[name] for name in NAMES if given[name] is not None}
+    widened = {name: weight.to(torch.promote_types(weight.dtype, step.wide)) for name, weight in weights.items()}
+    return {name: tensor.detach().requires_grad_() for name, tensor in (widened | others).items()}
+
+
+def _differentiate(outputs: Sequence[Tensor], upstream: Sequence[Tensor], leaves: Tensors, step: Step) -> Tensors:
+    gradients: Any = torch.autograd.grad(outputs, list(leaves.values()), upstream, allow_unused=True)
+    used = {name: gradient for name, gradient in zip(leaves, gradients, strict=True) if gradient is not None}
+    return {name: gradient.to(step.wide) if name in NAMES else gradient for name, gradient in used.items()}

@@ -2,22 +2,45 @@
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from trinorm.ops.triangle_multiply.triton.tiles import (
-    CHUNK,
-    WHOLE,
-    add_linear,
-    find_vectors,
-    load_channels,
-    locate,
-    normalize_chunk,
-    normalize_whole,
-    sigmoid,
-    start_sum,
-    statistics,
-    store_channels,
-    to_operand,
-)
+from trinorm.blocks.triton.linear import add_linear, sigmoid, start_sum, to_operand
+from trinorm.blocks.triton.norm import CHUNK, WHOLE, normalize_chunk, normalize_whole, statistics
+from trinorm.blocks.triton.tiles import load_channels, locate, named_strides, scale_settings, scaled, store_channels
+from trinorm.ops.triangle_multiply.packing import Key, Packed
+from trinorm.ops.triangle_multiply.triton.tiles import find_vectors, forward_candidates, stage_settings
+from trinorm.runtime.plans import Plan
+from trinorm.runtime.sizes import ceil_div
+from trinorm.tuning.store import configure
+from trinorm.tuning.tunable import Tunable
+
+TUNABLE = Tunable("triangle.finish", Key, forward_candidates)
+
+
+def launch(
+    plan: Plan,
+    packed: Packed,
+    x: Tensor,
+    t: Tensor,
+    gates: Tensor | None,
+    scale: Tensor | None,
+    y: Tensor,
+    factor: float,
+    spends_t: bool,
+) -> None:
+    config, options = configure(plan, TUNABLE, packed.key(x, y)), packed.options
+    batch, rows, columns, _ = x.shape
+    plan.launch(
+        finish_kernel,
+        (batch * rows * ceil_div(columns, config.pairs),),
+        *(x, t, gates, packed.inputs, packed.output, packed.vectors, scale, y),
+        **stage_settings(packed, plan.facts, config, x, t),
+        **named_strides("y", y),
+        **scale_settings(scale),
+        t_eps=options.eps * factor**2,
+        GATE_BEFORE=options.gate_before,
+        ADD_INPUT=options.add_input,
+    )
 
 
 @triton.jit
@@ -36,24 +59,25 @@ def output_gate(
     return gate
 
 
-@triton.jit(do_not_specialize=["rows", "columns"])
+@triton.jit(do_not_specialize=["rows", "columns", "scale_batch", "scale_row"])
 def finish_kernel(
-    X, T, Gates, Inputs, Output, Vectors, Y,
+    X, T, Gates, Inputs, Output, Vectors, Scale, Y,
     rows, columns, padded_rows, padded_columns, plane_size,
-    x_batch, x_row, x_column, y_batch, y_row, y_column, eps, t_eps,
+    x_batch, x_row, x_column, y_batch, y_row, y_column, scale_batch, scale_row, scale_column, eps, t_eps,
     C: tl.constexpr, H: tl.constexpr, PADDED_C: tl.constexpr, PADDED_H: tl.constexpr,
     GATE_BEFORE: tl.constexpr, ADD_INPUT: tl.constexpr, HAS_BIAS: tl.constexpr, PRECISION: tl.constexpr,
-    FAST_SIGMOID: tl.constexpr, BLOCK_PAIRS: tl.constexpr, BLOCK_OUT: tl.constexpr,
+    FAST_SIGMOID: tl.constexpr, BLOCK_PAIRS: tl.constexpr, BLOCK_OUT: tl.constexpr, SCALE_STEP: tl.constexpr,
 ):  # fmt: skip
     dtype: tl.constexpr = T.dtype.element_ty
     NormIn, NormOut, OutBias, Biases = find_vectors(Vectors, PADDED_C, PADDED_H)
-    batch, row, column = locate(rows, columns, BLOCK_PAIRS)
+    batch, row, column = locate(tl.program_id(0), rows, columns, BLOCK_PAIRS)
     # Planes are read up to their padded length, which keeps the loads 16 bytes wide.
     inside, stored = column < columns, column < padded_columns
     position = ((batch * padded_rows + row) * padded_columns + column)[:, None]
     X += (batch * x_batch + row * x_row + column * x_column)[:, None]
     Y += (batch * y_batch + row * y_row + column * y_column)[:, None]
     T += position
+    in_scale = batch * scale_batch + row * scale_row + column * scale_column
 
     if PADDED_C <= WHOLE:
         z = to_operand(normalize_whole(X, 1, inside, NormIn, eps, C, PADDED_C), dtype, PRECISION)
@@ -71,7 +95,7 @@ def finish_kernel(
             )  # fmt: skip
         u = to_operand(u, dtype, PRECISION)
     else:
-        mean, rstd = statistics(T, plane_size, stored, t_eps, H)
+        mean, rstd = statistics(T, plane_size, stored, t_eps, H, CHUNK)
 
     for start in range(0, C, BLOCK_OUT):
         channel = start + tl.arange(0, BLOCK_OUT)
@@ -93,6 +117,7 @@ def finish_kernel(
                 z, TileGates, plane_size, stored, Inputs, Biases, channel,
                 C, PADDED_C, PADDED_H, HAS_BIAS, PRECISION, FAST_SIGMOID,
             )  # fmt: skip
+        y = scaled(y, Scale, in_scale, inside, channel, SCALE_STEP, C)
         if ADD_INPUT:
             y += load_channels(X, 1, inside, channel, C)
         store_channels(Y, 1, inside, channel, y, C)

@@ -2,22 +2,49 @@
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
+from trinorm.blocks.triton.linear import add_linear, sigmoid, start_sum, to_operand
+from trinorm.blocks.triton.norm import CHUNK, WHOLE, normalize_chunk, normalize_whole, statistics
+from trinorm.blocks.triton.tiles import locate, named_strides, store_channels
+from trinorm.ops.triangle_multiply.packing import SIDES, Key, Packed
 from trinorm.ops.triangle_multiply.triton.tiles import (
-    CHUNK,
-    WHOLE,
-    add_linear,
+    Config,
     find_vectors,
-    locate,
-    normalize_chunk,
-    normalize_whole,
-    sigmoid,
-    start_sum,
-    statistics,
-    store_channels,
-    to_operand,
+    forward_candidates,
+    stage_settings,
     value_row,
 )
+from trinorm.runtime.device import DeviceFacts
+from trinorm.runtime.plans import Plan
+from trinorm.runtime.sizes import ceil_div
+from trinorm.tuning.store import configure
+from trinorm.tuning.tunable import Tunable
+
+
+def candidates(key: Key, facts: DeviceFacts) -> list[Config]:
+    """In 16 bits, this stage writes faster in runs of 128 pairs."""
+    return sorted(forward_candidates(key, facts), key=lambda config: config != Config(128, 64, 8, 2))
+
+
+TUNABLE = Tunable("triangle.project", Key, candidates)
+
+
+def launch(
+    plan: Plan, packed: Packed, x: Tensor, mask: Tensor | None, planes: Tensor, gates: Tensor | None, side: str
+) -> None:
+    config = configure(plan, TUNABLE, packed.key(x, planes))
+    _, batch, rows, columns = planes.shape
+    plan.launch(
+        project_kernel,
+        (batch * rows * ceil_div(columns, config.pairs),),
+        *(x, mask, packed.inputs, packed.vectors, planes, gates),
+        **stage_settings(packed, plan.facts, config, x, planes),
+        **named_strides("mask", mask),
+        G=packed.gate_width,
+        FIRST_SIDE=SIDES[side][0],
+        SIDES=SIDES[side][1],
+    )
 
 
 @triton.jit(do_not_specialize=["rows", "columns", "mask_batch", "mask_row", "mask_column"])
@@ -31,7 +58,7 @@ def project_kernel(
 ):  # fmt: skip
     dtype: tl.constexpr = Planes.dtype.element_ty
     NormIn, _, _, Biases = find_vectors(Vectors, PADDED_C, PADDED_H)
-    batch, row, column = locate(padded_rows, padded_columns, BLOCK_PAIRS)
+    batch, row, column = locate(tl.program_id(0), padded_rows, padded_columns, BLOCK_PAIRS)
     inside, stored = column < columns, column < padded_columns
     position = ((batch * padded_rows + row) * padded_columns + column)[:, None]
     if row >= rows:
@@ -49,7 +76,7 @@ def project_kernel(
     if PADDED_C <= WHOLE:
         z = to_operand(normalize_whole(X, 1, inside, NormIn, row_eps, C, PADDED_C), dtype, PRECISION)
     else:
-        mean, rstd = statistics(X, 1, inside, row_eps, C)
+        mean, rstd = statistics(X, 1, inside, row_eps, C, CHUNK)
 
     BLOCKS: tl.constexpr = (H + BLOCK_OUT - 1) // BLOCK_OUT
     for block in range(SIDES * BLOCKS):

@@ -1,23 +1,60 @@
-"""Building blocks of the portable kernels. A tile is a run of pairs along one row, with its channels.
+"""What the portable kernels have in common: their tiles, their settings and where the packed weights lie."""
 
-`Pairs` is a column of pointers to each pair's first channel, and `step` the distance between channels.
-"""
+from dataclasses import dataclass
+from typing import Any
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
-# A width up to WHOLE is normalized once and stays in registers. A larger one is read again, CHUNK channels at a time.
-WHOLE = tl.constexpr(128)
-CHUNK = tl.constexpr(64)
+from trinorm.blocks.triton.linear import dot_precision, has_fast_sigmoid
+from trinorm.blocks.triton.tiles import named_strides
+from trinorm.ops.triangle_multiply.packing import Key, Packed
+from trinorm.runtime.arithmetic import operand_dtype
+from trinorm.runtime.device import DeviceFacts
 
 
-@triton.jit
-def locate(rows, columns, BLOCK_PAIRS: tl.constexpr):
-    """This program's batch, row and columns."""
-    tiles_per_row = tl.cdiv(columns, BLOCK_PAIRS)
-    line = tl.program_id(0) // tiles_per_row
-    column = (tl.program_id(0) % tiles_per_row) * BLOCK_PAIRS + tl.arange(0, BLOCK_PAIRS)
-    return (line // rows).to(tl.int64), (line % rows).to(tl.int64), column.to(tl.int64)
+@dataclass(frozen=True)
+class Config:
+    pairs: int
+    channels: int
+    warps: int
+    stages: int
+
+
+def forward_candidates(key: Key, facts: DeviceFacts) -> list[Config]:
+    if operand_dtype(key.arithmetic).itemsize == 4:
+        if facts.shared_memory < 160_000:
+            return [Config(32, 32, 4, 1), Config(32, 16, 2, 1)]
+        return [Config(64, 32, 4, 1), Config(64, 64, 4, 1), Config(128, 64, 8, 1)]
+    small = [Config(64, 32, 4, 2), Config(64, 64, 4, 1)]
+    if facts.shared_memory < 160_000:
+        return small
+    return [Config(64, 64, 4, 2), Config(128, 64, 8, 2), Config(128, 32, 4, 2), *small]
+
+
+def stage_settings(packed: Packed, facts: DeviceFacts, config: Config, x: Tensor, planes: Tensor) -> dict[str, Any]:
+    width, hidden, _ = packed.padded
+    return {
+        "rows": x.shape[1],
+        "columns": x.shape[2],
+        "padded_rows": planes.shape[2],
+        "padded_columns": planes.shape[3],
+        "plane_size": planes.stride(0),
+        **named_strides("x", x),
+        "eps": packed.options.eps,
+        "C": packed.width,
+        "H": packed.hidden,
+        "PADDED_C": width,
+        "PADDED_H": hidden,
+        "HAS_BIAS": packed.has_bias,
+        "PRECISION": dot_precision(packed.options.arithmetic, facts),
+        "FAST_SIGMOID": has_fast_sigmoid(packed.options.arithmetic, facts),
+        "BLOCK_PAIRS": config.pairs,
+        "BLOCK_OUT": config.channels,
+        "num_warps": config.warps,
+        "num_stages": config.stages,
+    }
 
 
 @triton.jit
@@ -32,93 +69,3 @@ def find_vectors(Vectors, PADDED_C: tl.constexpr, PADDED_H: tl.constexpr):
 def value_row(side, channel, PADDED_H: tl.constexpr):
     """Where a channel of `left` (side 0) or `right` (side 1) lies in the packed input maps. Its gate is 64 further."""
     return side * 2 * PADDED_H + channel // 64 * 128 + channel % 64
-
-
-@triton.jit
-def to_operand(x, dtype: tl.constexpr, PRECISION: tl.constexpr):
-    if PRECISION == "tf32":
-        # Tensor cores would truncate, which shrinks every product. Rounding up a NaN would carry into its sign.
-        x = x.to(tl.float32)
-        rounded = ((x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
-        x = tl.where(x == x, rounded, x)
-    return x.to(dtype)
-
-
-@triton.jit
-def sigmoid(x, FAST: tl.constexpr):
-    if FAST:
-        tanh = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [0.5 * x], tl.float32, True, 1)
-        result = 0.5 * tanh + 0.5
-    else:
-        result = tl.sigmoid(x)
-    return result
-
-
-@triton.jit
-def load_channels(Pairs, step, inside, channel, WIDTH: tl.constexpr):
-    mask = inside[:, None] & (channel < WIDTH)[None, :]
-    return tl.load(Pairs + channel.to(tl.int64)[None, :] * step, mask=mask, other=0.0).to(tl.float32)
-
-
-@triton.jit
-def store_channels(Pairs, step, inside, channel, values, WIDTH: tl.constexpr):
-    mask = inside[:, None] & (channel < WIDTH)[None, :]
-    tl.store(Pairs + channel.to(tl.int64)[None, :] * step, values, mask=mask)
-
-
-@triton.jit
-def centered(x, mean, channel, WIDTH: tl.constexpr):
-    x -= mean[:, None]
-    if WIDTH % 64 != 0:
-        x = tl.where((channel < WIDTH)[None, :], x, 0.0)
-    return x
-
-
-@triton.jit
-def affine(x, Norm, channel, PADDED: tl.constexpr):
-    return x * tl.load(Norm + channel)[None, :] + tl.load(Norm + PADDED + channel)[None, :]
-
-
-@triton.jit
-def normalize_whole(Pairs, step, inside, Norm, eps, WIDTH: tl.constexpr, PADDED: tl.constexpr):
-    channel = tl.arange(0, PADDED)
-    x = load_channels(Pairs, step, inside, channel, WIDTH)
-    x = centered(x, tl.sum(x, 1) / WIDTH, channel, WIDTH)
-    rstd = tl.rsqrt(tl.sum(x * x, 1) / WIDTH + eps)
-    return affine(x * rstd[:, None], Norm, channel, PADDED)
-
-
-@triton.jit
-def statistics(Pairs, step, inside, eps, WIDTH: tl.constexpr):
-    """Mean and reciprocal standard deviation, in two passes over chunks."""
-    total = tl.zeros(inside.shape, tl.float32)
-    for start in range(0, WIDTH, CHUNK):
-        total += tl.sum(load_channels(Pairs, step, inside, start + tl.arange(0, CHUNK), WIDTH), 1)
-    mean = total / WIDTH
-    squares = tl.zeros(inside.shape, tl.float32)
-    for start in range(0, WIDTH, CHUNK):
-        channel = start + tl.arange(0, CHUNK)
-        x = centered(load_channels(Pairs, step, inside, channel, WIDTH), mean, channel, WIDTH)
-        squares += tl.sum(x * x, 1)
-    return mean, tl.rsqrt(squares / WIDTH + eps)
-
-
-@triton.jit
-def normalize_chunk(Pairs, step, inside, Norm, mean, rstd, channel, WIDTH: tl.constexpr, PADDED: tl.constexpr):
-    x = centered(load_channels(Pairs, step, inside, channel, WIDTH), mean, channel, WIDTH)
-    return affine(x * rstd[:, None], Norm, channel, PADDED)
-
-
-@triton.jit
-def start_sum(Bias, row, BLOCK_PAIRS: tl.constexpr, HAS_BIAS: tl.constexpr):
-    total = tl.zeros([BLOCK_PAIRS, row.shape[0]], tl.float32)
-    if HAS_BIAS:
-        total += tl.load(Bias + row)[None, :]
-    return total
-
-
-@triton.jit
-def add_linear(total, x, Weights, row, channel, PADDED: tl.constexpr, PRECISION: tl.constexpr):
-    """`total + x @ Weights[row, channel].T`."""
-    weights = tl.load(Weights + row[None, :] * PADDED + channel[:, None])
-    return tl.dot(x, weights, total, input_precision=PRECISION)

@@ -1,0 +1,259 @@
+"""The backward pass for rows that fit in registers, and the choice between it and the streamed one."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from trinorm.blocks.triton.sums import add_shares
+from trinorm.ops.norm.key import WIDEST_RESIDENT, Key, key_of
+from trinorm.ops.norm.layouts import kernel_layout
+from trinorm.ops.norm.options import Options
+from trinorm.ops.norm.triton.configs import (
+    LEAST_BLOCKS,
+    VECTOR,
+    Config,
+    Settings,
+    common_settings,
+    launch,
+    streaming,
+    threads_of_row,
+    transposing,
+    transposing_candidates,
+    warps_of,
+)
+from trinorm.ops.norm.triton.streamed_backward import norm_streamed_backward, start_streamed
+from trinorm.ops.norm.triton.tiles import (
+    aligned,
+    block_count,
+    chunk_columns,
+    first_index,
+    index_range,
+    load_scale,
+    load_statistics,
+    load_tile,
+    prefetch,
+    row_sum,
+    row_sums,
+    store_column_sums,
+    store_input_gradient,
+)
+from trinorm.runtime.device import DeviceFacts
+from trinorm.runtime.plans import Plan
+from trinorm.runtime.sizes import ceil_div, next_power_of_two, round_up
+from trinorm.tuning.store import configure
+from trinorm.tuning.tunable import Tunable
+
+_REGISTERS = 1 << 16  # a multiprocessor's
+_WIDEST_PIPELINED = 8192
+
+
+def candidates(key: Key, facts: DeviceFacts) -> list[Config]:
+    usual = _usual(key, facts)
+    if key.channel_first != "neither":
+        others = [replace(config, prefetch=True) for config in transposing_candidates(key, facts)]
+    elif key.width <= _WIDEST_PIPELINED:
+        # The size of the grid costs no compilation.
+        others = [
+            replace(config, programs_per_sm=max(round(config.programs_per_sm * factor), 1))
+            for config in (usual, _pipelined_backward(key, facts, 16), _pipelined_backward(key, facts, 8))
+            for factor in (0.6, 1, 1.5)
+        ]
+    else:
+        others = [streaming(facts, 8 * threads, threads, 512 // threads, stages=3) for threads in (128, 256)]
+        if not usual.streamed:
+            others += [
+                replace(usual, prefetch=not usual.prefetch),
+                replace(usual, block=4096, warps=warps_of(512, facts)),
+            ]
+    return list(dict.fromkeys([usual, *others]))
+
+
+def _usual(key: Key, facts: DeviceFacts) -> Config:
+    if key.channel_first != "neither":
+        # Triton computes in the upstream gradient's arrangement, and the row-major one takes more registers.
+        # Runs of 32 rows fell from 87% of a copy to 65% once the channels were 2 MB apart.
+        elements, held = (8192, 64) if key.channel_first == "output" else (16384, 32)
+        return replace(transposing(key, facts, elements, held), prefetch=True)
+    if key.width <= _WIDEST_PIPELINED:
+        return _pipelined_backward(key, facts, 24)
+    if key.width > WIDEST_RESIDENT // 2:
+        return streaming(facts, 1024, 128, programs_per_sm=4, stages=3)
+    # A column takes a register each for dw and db, and two more if the row stays.
+    is_crowded = key.width * (3 + key.center) > _REGISTERS * 3 // 4
+    return Config(1, 2048, warps_of(256, facts), reread=is_crowded, prefetch=is_crowded)
+
+
+def _pipelined_backward(key: Key, facts: DeviceFacts, held: int) -> Config:
+    """Sized by the bytes in flight: too few leave the memory idle, and too many scatter its accesses."""
+    row_threads = threads_of_row(key.width, held, 512)
+    block = min(row_threads * VECTOR, key.width)
+    # A program with one row needs no reduction across threads for its dw, so only short rows share one.
+    threads, rows = (row_threads, 1) if key.width > 384 else (128, 128 // row_threads * (2 if key.width <= 256 else 1))
+    tensors = 3 if key.residual else 2
+    tile_bytes = tensors * rows * key.width * key.itemsize
+    # What the memory delivers to one multiprocessor in 1.75 µs, which was best on an H100 at every width.
+    wanted_bytes = max(1750 * facts.bandwidth // facts.sm_count, 32768)
+
+    stage_bytes = tensors * rows * round_up(key.width, block) * key.itemsize
+    spare = facts.shared_memory - 8192
+    registers = min(64 + 6 * rows * round_up(key.width, block) // threads, 256)
+    fitting = min(_REGISTERS // (registers * threads), spare // (2 * stage_bytes))
+    programs = max(min(round(wanted_bytes / (2 * tile_bytes)), fitting), 1)
+    if threads == 32:
+        # An odd number of lone warps loads the schedulers unevenly, which cost two points.
+        programs = max(programs // 2 * 2, 1)
+    # A program that is alone has no other to load while it waits at a barrier.
+    ahead = ceil_div(wanted_bytes, tile_bytes) if programs == 1 else round(wanted_bytes / (programs * tile_bytes))
+    ahead = min(max(ahead, 2), 4, spare // (programs * stage_bytes))
+    return Config(rows, block, warps_of(threads, facts), stages=ahead + 1 if ahead > 1 else 1, programs_per_sm=programs)
+
+
+TUNABLE = Tunable("norm.backward", Key, candidates)
+
+
+def differentiate(plan: Plan, pointers: Sequence[Any], dw: Tensor | None, db: Tensor | None, options: Options) -> None:
+    """`pointers` are the kernel's, up to the input's gradients."""
+    x, _, _, dy, ds, *_ = pointers
+    config = configure(plan, TUNABLE, key_of(x, dy, ds, options, is_backward=True))
+    dense = torch.empty(x.shape, device="meta")
+    layouts = {
+        name: kernel_layout(tensor, options.input_axis, options.dims)
+        for name, tensor in (("x_layout", x), ("ds_layout", dense if ds is None else ds), ("dx_layout", dense))
+    }
+    layouts["dy_layout"] = kernel_layout(dy, options.output_axis, options.dims)
+    settings = common_settings(layouts, config, options) | {"DY_CHANNEL_FIRST": layouts["dy_layout"].is_transposed}
+    if config.streamed:
+        kernel, (grid, row_sums) = norm_streamed_backward, start_streamed(plan, pointers, config, settings)
+    else:
+        blocks = ceil_div(settings["row_count"], config.rows * LEAST_BLOCKS)
+        kernel, grid, row_sums = norm_backward, (min(blocks, plan.facts.sm_count * config.programs_per_sm),), ()
+        settings |= _resident_settings(settings, dy.dtype, config, plan.facts)
+    if grid[-1] == 1:
+        # A single program's share is the whole gradient.
+        launch(plan, kernel, grid, (*pointers, dw, db, *row_sums), settings)
+        return
+    shares = [None if total is None else plan.new((grid[-1], settings["width"]), torch.float32) for total in (dw, db)]
+    launch(plan, kernel, grid, (*pointers, *shares, *row_sums), settings)
+    add_shares(
+        plan, [(each, total.view(-1)) for each, total in zip(shares, (dw, db), strict=True) if total is not None]
+    )
+
+
+def _resident_settings(settings: Settings, dtype: torch.dtype, config: Config, facts: DeviceFacts) -> Settings:
+    # The rows of dw that remain once each thread has added up its own. A thread holds 16 bytes side by side.
+    side_by_side = 16 // dtype.itemsize
+    if settings["DY_CHANNEL_FIRST"]:
+        kept = config.rows // side_by_side
+    else:
+        kept = config.warps * facts.warp_size * side_by_side // config.block
+    # Triton pipelines only loads of four bytes or more.
+    prefetches = facts.capability > 0 and (config.prefetch or settings["ALIGN"] * dtype.itemsize < 4)
+    more = {
+        "KEPT": min(max(kept, 1), config.rows),
+        "REREAD": config.reread,
+        "DX_LIKE_X": settings["dx_layout"] == settings["x_layout"],
+        "PREFETCH": next_power_of_two(settings["width"]) if prefetches else 0,
+    }
+    registers = _REGISTERS // (config.programs_per_sm * config.warps * facts.warp_size) // 8 * 8
+    if config.prefetch and facts.capability and registers < 256:
+        # Programs that do not all fit at once would run in two waves.
+        more["maxnreg"] = registers
+    return more
+
+
+@triton.jit
+def fold_rows(tile, KEPT: tl.constexpr, CHANNEL_FIRST: tl.constexpr):
+    """Adds rows together until KEPT remain, choosing those that one thread holds: neighbours if channel-first."""
+    FOLDED: tl.constexpr = tile.shape[0] // KEPT
+    if FOLDED > 1:
+        if CHANNEL_FIRST:
+            tile = tl.sum(tl.reshape(tile, (KEPT, FOLDED, tile.shape[1])), 1)
+        else:
+            tile = tl.sum(tl.reshape(tile, (FOLDED, KEPT, tile.shape[1])), 0)
+    return tile
+
+
+@triton.jit
+def norm_backward(
+    X, W, STATS, DY, DS, DX, DR, DW_PARTS, DB_PARTS,
+    x_layout, dy_layout, ds_layout, dx_layout, row_count, width, weight_offset,
+    CENTER: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, CHUNKS: tl.constexpr, STAGES: tl.constexpr,
+    KEPT: tl.constexpr, REREAD: tl.constexpr, PREFETCH: tl.constexpr, DX_LIKE_X: tl.constexpr,
+    X_CHANNEL_FIRST: tl.constexpr, DY_CHANNEL_FIRST: tl.constexpr, ALIGN: tl.constexpr, LARGE: tl.constexpr,
+):  # fmt: skip
+    """The programs take blocks of rows in turn, and each keeps its share of dw and db in KEPT rows of registers.
+
+    With REREAD those sums leave no room for the row, which comes again from the cache once it has been reduced.
+    PREFETCH is how many columns of its next block a program asks L2 for.
+    """
+    width = aligned(width, ALIGN)
+    if DX_LIKE_X:
+        # One set of offsets instead of two saves the registers that the transposing kernel lacks.
+        dx_layout = x_layout
+    scales, dws, dbs = (), (), ()
+    for chunk in tl.static_range(CHUNKS):
+        cols, in_width = chunk_columns(chunk, width, BLOCK, CHUNKS, LARGE)
+        scales = scales + (load_scale(W, cols, in_width, weight_offset),)
+        dws = dws + (tl.zeros((KEPT, BLOCK), tl.float32),)
+        dbs = dbs + (tl.zeros((KEPT, BLOCK), tl.float32),)
+
+    for block in tl.range(tl.program_id(0), block_count(row_count, ROWS), tl.num_programs(0), num_stages=STAGES):
+        rows = index_range(block, ROWS, LARGE)[:, None]
+        in_rows = rows < row_count
+        mean, rstd = load_statistics(STATS, rows, row_count, CENTER)
+
+        x_hats, gradients, next_dws, next_dbs = (), (), (), ()
+        along = tl.zeros((ROWS, BLOCK), tl.float32)
+        total = tl.zeros((ROWS, BLOCK), tl.float32)
+        for chunk in tl.static_range(CHUNKS):
+            cols, in_width = chunk_columns(chunk, width, BLOCK, CHUNKS, LARGE)
+            x_hat = (load_tile(X, x_layout, rows, cols, in_rows & in_width, ALIGN) - mean) * rstd
+            dy = load_tile(DY, dy_layout, rows, cols, in_rows & in_width, ALIGN)
+            if REREAD:
+                gradient = dy * load_scale(W, cols, in_width, weight_offset, ROWS)
+            else:
+                gradient = dy * scales[chunk]
+            x_hats = x_hats + (x_hat,)
+            gradients = gradients + (gradient,)
+            next_dws = next_dws + (dws[chunk] + fold_rows(dy * x_hat, KEPT, DY_CHANNEL_FIRST),)
+            next_dbs = next_dbs + (dbs[chunk] + fold_rows(dy, KEPT, DY_CHANNEL_FIRST),)
+            along += gradient * x_hat
+            total += gradient
+        dws, dbs = next_dws, next_dbs
+
+        if PREFETCH > 0:
+            ahead = first_index(block + tl.num_programs(0), ROWS, LARGE)
+            prefetch(X, x_layout, ahead, row_count, width, ROWS, PREFETCH, X_CHANNEL_FIRST)
+            prefetch(DY, dy_layout, ahead, row_count, width, ROWS, PREFETCH, DY_CHANNEL_FIRST)
+            prefetch(STATS, (row_count, 1), ahead, row_count, 1 + CENTER, ROWS, 2, True)
+            if DS is not None:
+                prefetch(DS, ds_layout, ahead, row_count, width, ROWS, PREFETCH, False)
+
+        if DX is not None:
+            if CENTER:
+                along_mean, gradient_mean = row_sums(along, total)
+            else:
+                along_mean, gradient_mean = row_sum(along), tl.zeros((ROWS, 1), tl.float32)
+            along_mean /= width
+            gradient_mean /= width
+            for chunk in tl.static_range(CHUNKS):
+                cols, in_width = chunk_columns(chunk, width, BLOCK, CHUNKS, LARGE)
+                inside = in_rows & in_width
+                x_hat, gradient = x_hats[chunk], gradients[chunk]
+                if REREAD:
+                    # The other eviction policies also keep the compiler from merging these loads with the first.
+                    x_hat = (load_tile(X, x_layout, rows, cols, inside, ALIGN, "evict_first") - mean) * rstd
+                    dy = load_tile(DY, dy_layout, rows, cols, inside, ALIGN, "evict_first")
+                    gradient = dy * load_scale(W, cols, in_width, weight_offset, ROWS, "evict_last")
+                dx = (gradient - x_hat * along_mean - gradient_mean) * rstd
+                store_input_gradient(DS, DX, DR, ds_layout, dx_layout, rows, cols, inside, dx, ALIGN)
+
+    for chunk in tl.static_range(CHUNKS):
+        cols, in_width = chunk_columns(chunk, width, BLOCK, CHUNKS, LARGE)
+        store_column_sums(DW_PARTS, tl.program_id(0), cols, width, dws[chunk])
+        store_column_sums(DB_PARTS, tl.program_id(0), cols, width, dbs[chunk])

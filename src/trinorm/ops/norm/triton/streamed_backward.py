@@ -1,0 +1,108 @@
+"""The backward pass for rows of any width: first the sums along each row, then the gradients, column by column."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from trinorm.blocks.triton.sums import add_shares
+from trinorm.ops.norm.triton.configs import (
+    LEAST_BLOCKS,
+    Config,
+    Settings,
+    cut_rows,
+    launch,
+)
+from trinorm.ops.norm.triton.tiles import (
+    aligned,
+    block_count,
+    index_range,
+    load_scale,
+    load_statistics,
+    load_tile,
+    row_sums,
+    segment_tiles,
+    store_column_sums,
+    store_input_gradient,
+    store_segment,
+)
+from trinorm.runtime.plans import Plan
+from trinorm.runtime.sizes import ceil_div
+
+
+def start_streamed(
+    plan: Plan, pointers: Sequence[Any], config: Config, settings: Settings
+) -> tuple[tuple[int, ...], tuple[Tensor | None, ...]]:
+    """Takes the sums along the rows. Returns the grid of `norm_streamed_backward`, and its last pointer."""
+    x, weight, statistics, dy, _, dx, _ = pointers
+    (grid, span), tiles, sums = cut_rows(settings, config, plan.facts), settings["CHUNKS"], None
+    if dx is not None:
+        sums = shares = plan.new((grid[1], 2 * settings["row_count"]), torch.float32)
+        launch(plan, norm_segment_sums, grid, (x, weight, statistics, dy, shares), settings, span=span)
+        if grid[1] > 1:
+            add_shares(plan, [(shares, sums := plan.new(shares.shape[1:], torch.float32))])
+    fitting = plan.facts.sm_count * config.programs_per_sm // tiles
+    return (tiles, max(min(ceil_div(grid[0], LEAST_BLOCKS), fitting), 1)), (sums,)
+
+
+@triton.jit(do_not_specialize=["span"])
+def norm_segment_sums(
+    X, W, STATS, DY, SUMS,
+    x_layout, dy_layout, row_count, width, span, weight_offset,
+    CENTER: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
+    SPREAD: tl.constexpr, ALIGN: tl.constexpr, LARGE: tl.constexpr,
+):  # fmt: skip
+    """The two sums along a row that its input gradient needs."""
+    width = aligned(width, ALIGN)
+    # From the last row to the first, which leaves in L2 the rows that the next kernel starts with.
+    rows = index_range(tl.num_programs(0) - 1 - tl.program_id(0), ROWS, LARGE)[:, None]
+    in_rows = rows < row_count
+    mean, rstd = load_statistics(STATS, rows, row_count, CENTER)
+    along = tl.zeros((ROWS, BLOCK), tl.float32)
+    total = tl.zeros((ROWS, BLOCK), tl.float32)
+    first, end = segment_tiles(width, span, BLOCK)
+    for tile in tl.range(first, end, num_stages=STAGES):
+        cols = index_range(tile, BLOCK, LARGE)
+        inside = in_rows & (cols < width)
+        x_hat = (load_tile(X, x_layout, rows, cols, inside, ALIGN) - mean) * rstd
+        gradient = load_tile(DY, dy_layout, rows, cols, inside, ALIGN) * load_scale(
+            W, cols, cols < width, weight_offset, SPREAD
+        )
+        along += gradient * x_hat
+        if CENTER:
+            total += gradient
+    along_sum, gradient_sum = row_sums(along, total)
+    store_segment(SUMS, rows, row_count, along_sum, gradient_sum)
+
+
+@triton.jit
+def norm_streamed_backward(
+    X, W, STATS, DY, DS, DX, DR, DW_PARTS, DB_PARTS, SUMS,
+    x_layout, dy_layout, ds_layout, dx_layout, row_count, width, weight_offset,
+    CENTER: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
+    ALIGN: tl.constexpr, LARGE: tl.constexpr,
+):  # fmt: skip
+    """Each program walks down one tile's columns, and keeps its share of their dw and db in registers."""
+    width = aligned(width, ALIGN)
+    cols = index_range(tl.program_id(0), BLOCK, LARGE)
+    scale = load_scale(W, cols, cols < width, weight_offset)
+    dw = tl.zeros((ROWS, BLOCK), tl.float32)
+    db = tl.zeros((ROWS, BLOCK), tl.float32)
+    for block in tl.range(tl.program_id(1), block_count(row_count, ROWS), tl.num_programs(1), num_stages=STAGES):
+        rows = index_range(block, ROWS, LARGE)[:, None]
+        inside = (rows < row_count) & (cols < width)
+        mean, rstd = load_statistics(STATS, rows, row_count, CENTER)
+        x_hat = (load_tile(X, x_layout, rows, cols, inside, ALIGN) - mean) * rstd
+        dy = load_tile(DY, dy_layout, rows, cols, inside, ALIGN)
+        dw += dy * x_hat
+        db += dy
+        if DX is not None:
+            along = tl.load(SUMS + rows, rows < row_count, 0.0)
+            total = tl.load(SUMS + row_count + rows, rows < row_count, 0.0)
+            dx = (dy * scale - x_hat * (along / width) - total / width) * rstd
+            store_input_gradient(DS, DX, DR, ds_layout, dx_layout, rows, cols, inside, dx, ALIGN)
+    store_column_sums(DW_PARTS, tl.program_id(1), cols, width, dw)
+    store_column_sums(DB_PARTS, tl.program_id(1), cols, width, db)

@@ -1,0 +1,6 @@
+"""Every operation. `tune`, `check`, the compile tests and the contract test cover what is listed here."""
+
+from trinorm.ops.norm.api import NORM
+from trinorm.ops.triangle_multiply.api import TRIANGLE_MULTIPLY
+
+OPERATIONS = (NORM, TRIANGLE_MULTIPLY)

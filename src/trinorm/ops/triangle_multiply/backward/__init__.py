@@ -1,1 +1,0 @@
-"""The triangle update's backward pass: the forward's stages in reverse."""

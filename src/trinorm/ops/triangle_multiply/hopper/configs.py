@@ -1,0 +1,128 @@
+"""What the two widths of each Hopper stage have in common on the host, and what the two backward kernels do."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trinorm.blocks.hopper.launching import BLOCK_BYTES, TWO_WARPGROUPS
+from trinorm.blocks.hopper.product import stays_in_l2
+from trinorm.blocks.hopper.scale import scale_form
+from trinorm.blocks.triton.tiles import named_strides
+from trinorm.ops.triangle_multiply.packing import SIDES, Key, Packed
+from trinorm.ops.triangle_multiply.sums import Parts, add_up, length_of, split
+from trinorm.runtime.device import DeviceFacts
+from trinorm.runtime.gluon import Blocks
+from trinorm.runtime.plans import Plan, Tensors
+from trinorm.runtime.sizes import ceil_div
+
+
+@dataclass(frozen=True)
+class ProjectConfig:
+    runs: int  # of 64 pairs, in a tile
+    parts: int  # a tile of x arrives in this many steps, through a buffer that much smaller
+    staging: int  # output buffers for each worker
+
+
+@dataclass(frozen=True)
+class FinishConfig:
+    blocks: int  # thread blocks on a multiprocessor
+    workers: int  # warpgroups in each
+    staging: int  # output buffers for each worker
+
+
+@dataclass(frozen=True)
+class BackwardConfig:
+    blocks: int  # thread blocks on a multiprocessor
+
+
+def plane_blocks(planes: Tensor, length: int = 64, depth: int = 64) -> Blocks:
+    """Planes as `[B, I, channels, J]`, so that a block is `depth` channels of `length` pairs."""
+    return Blocks(planes.permute(1, 2, 0, 3), (1, 1, depth, length))
+
+
+def block_size(dtype: str) -> int:
+    """In blocks of 16 bits."""
+    return 2 if dtype == "float32" else 1
+
+
+def weight_slots(key: Key, config: ProjectConfig, facts: DeviceFacts) -> int:
+    """How many double blocks of weights fit beside the two workers' buffers."""
+    x_blocks = key.width // 64 * block_size(key.dtype) // config.parts
+    return (facts.shared_memory // BLOCK_BYTES - 2 * config.runs * (x_blocks + config.staging)) // 2
+
+
+def finish_fits(key: Key, config: FinishConfig, weights: int, tile: int, facts: DeviceFacts) -> bool:
+    """With this many blocks of weights, and of a tile's inputs."""
+    worker = tile + config.staging * block_size(key.out_dtype)
+    return config.blocks * (weights + config.workers * worker) <= facts.shared_memory // BLOCK_BYTES
+
+
+def project_constants(packed: Packed, mask: Tensor | None, planes: Tensor, side: str) -> dict[str, Any]:
+    halves = packed.vectors.shape[1]
+    return {
+        "x_blocks": packed.width // 64,
+        "first_group": SIDES[side][0] * packed.hidden // 64,
+        "groups": len(planes) // 64,
+        "norm_offset": halves,
+        "bias_offset": halves + 3 * packed.width + 2 * packed.hidden,
+        "has_bias": packed.has_bias,
+        "has_mask": mask is not None,
+    }
+
+
+def project_settings(packed: Packed, mask: Tensor | None, planes: Tensor, length: int) -> dict[str, Any]:
+    settings = _tiling(planes.shape[1:], length) | named_strides("mask", mask)
+    return settings | {"padded_rows": planes.shape[2], "eps": packed.options.eps, "num_warps": 4}
+
+
+def finish_constants(packed: Packed, scale: Tensor | None, config: FinishConfig) -> dict[str, Any]:
+    return {
+        "x_blocks": packed.width // 64,
+        "t_blocks": packed.hidden // 64,
+        "gate_before": packed.options.gate_before,
+        "add_input": packed.options.add_input,
+        "scale_form": scale_form(scale),
+        "has_bias": packed.has_bias,
+        "counter_offset": packed.vectors.shape[1] - 1,
+        "workers": config.workers,
+    }
+
+
+def finish_settings(packed: Packed, x: Tensor, t: Tensor, scale: Tensor | None, factor: float) -> dict[str, Any]:
+    settings = _tiling(x.shape[:3]) | named_strides("x", x) | named_strides("scale", scale)
+    hints = ("loads", "stores") if stays_in_l2(t) else ()
+    options = {"evict_first": hints, "num_warps": 4, "maxnreg": TWO_WARPGROUPS}
+    return settings | options | {"t_eps": packed.options.eps * factor**2}
+
+
+def backward_candidates(warps: int) -> list[BackwardConfig]:
+    """A multiprocessor has registers for eight of these warps."""
+    return [BackwardConfig(blocks) for blocks in range(8 // warps, 0, -1)]
+
+
+def launch_backward(
+    plan: Plan,
+    kernel: Any,
+    config: BackwardConfig,
+    pairs: Sequence[int],
+    pointers: Sequence[Any],
+    parts: Parts,
+    totals: Tensors,
+    **settings: Any,
+) -> None:
+    """A tile is every channel of 64 of these pairs. The sum over the programs follows."""
+    settings |= _tiling(pairs)
+    programs = min(settings["tiles"], plan.facts.sm_count * config.blocks)
+    sums = plan.new((programs, length_of(parts)), torch.float32) if settings["S"]["summing"] else None
+    plan.launch(kernel, (programs,), *pointers, sums, **settings)
+    if sums is not None:
+        add_up(plan, split(sums, parts), totals)
+
+
+def _tiling(pairs: Sequence[int], length: int = 64) -> dict[str, Any]:
+    batch, rows, columns = pairs
+    tiles_per_row = ceil_div(columns, length)
+    return {"tiles": batch * rows * tiles_per_row, "tiles_per_row": tiles_per_row, "launch_pdl": True}

@@ -1,0 +1,71 @@
+"""The update of DTensors, and its tie into autograd."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from trinorm.ops.sharding import check_placements, local_inputs, placed_like
+from trinorm.ops.triangle_multiply.options import Options
+from trinorm.ops.triangle_multiply.sharded.exchange import Ranks
+from trinorm.ops.triangle_multiply.sharded.share import Share
+from trinorm.ops.triangle_multiply.weights import NAMES
+from trinorm.runtime.arithmetic import resolved
+from trinorm.runtime.dtensors import local_part
+from trinorm.runtime.internals import release_saved_tensors
+from trinorm.runtime.operation import Operation
+from trinorm.runtime.overlap import check_writable
+from trinorm.runtime.plans import Tensors
+from trinorm.runtime.tracing import needs_reference
+
+
+# The order of the collectives and the reuse of their buffers are not the compiler's to change.
+@torch.compiler.disable
+def update(operation: Operation, inputs: Tensors, options: Options, inplace: bool) -> Any:
+    check_placements(inputs)
+    if needs_reference(inputs.values()):
+        raise RuntimeError("the sharded update cannot run under torch.func, forward-mode derivatives or jit.trace")
+    x = inputs["x"]
+    options = resolved(options, x.device)
+    if inplace:
+        # The strides of the whole come first, because a rank without rows would find nothing wrong with its own.
+        check_writable("x", x, {})
+        check_writable("x", local_part(x), {name: local_part(inputs[name]) for name in NAMES})
+        with torch.no_grad():
+            _share(operation, inputs, options).forward(inplace=True)
+        torch.autograd.graph.increment_version((x, local_part(x)))
+        return x
+    if torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in inputs.values()):
+        return _Update.apply(operation, options, *inputs.values())
+    with torch.no_grad():
+        return placed_like(x, _share(operation, inputs, options).forward())
+
+
+class _Update(torch.autograd.Function):
+    """It saves the DTensors themselves: a change in place does not show in the version of a local part."""
+
+    @staticmethod
+    def forward(ctx: Any, operation: Operation, options: Options, *tensors: Any) -> Tensor:
+        ctx.operation, ctx.options = operation, options
+        kept: list[Tensor] = []
+        share = _share(operation, dict(zip(operation.inputs, tensors, strict=True)), options)
+        y = share.forward(kept=None if options.low_memory else kept)
+        ctx.save_for_backward(*tensors, *kept)
+        return placed_like(tensors[0], y)
+
+    @staticmethod
+    def backward(ctx: Any, dy: DTensor) -> Any:
+        if torch.is_grad_enabled():
+            raise RuntimeError("the sharded update has no second derivative, so it cannot take create_graph=True")
+        names, kept = ctx.operation.inputs, list(ctx.saved_tensors)
+        inputs = {name: kept.pop(0) for name in names}
+        release_saved_tensors(ctx)
+        rows = local_part(dy.redistribute(inputs["x"].device_mesh, inputs["x"].placements))
+        wanted = [name for name, is_needed in zip(names, ctx.needs_input_grad[2:], strict=True) if is_needed]
+        gradients = _share(ctx.operation, inputs, ctx.options).backward(rows, kept, wanted)
+        return None, None, *(placed_like(inputs[name], gradients[name]) if name in wanted else None for name in names)
+
+
+def _share(operation: Operation, inputs: Tensors, options: Options) -> Share:
+    return Share(operation, Ranks(inputs["x"].device_mesh.get_group()), local_inputs(inputs), options)

@@ -1,0 +1,300 @@
+"""Every private name of PyTorch and Triton that trinorm uses, each with a public way round it.
+
+They are shortcuts: most save host time, which bounds small calls. A release that lacks one costs only that time.
+"""
+
+import contextlib
+import copy
+import functools
+import os
+import pkgutil
+import re
+import sys
+import types
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+Result = TypeVar("Result")
+# From the stream and the pointers' addresses.
+DirectLaunch = Callable[[int, list[Any]], None]
+
+
+def private(name: str, public: Any = None) -> Any:
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError):
+        return public
+
+
+# Devices and memory
+
+current_device = private("torch._C:_cuda_getDevice", torch.cuda.current_device)
+current_stream = private(
+    "torch._C:_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
+)
+_empty_on_current_gpu = private("torch._C:_dynamo.guards._empty_strided_cuda")
+
+
+def allocator(like: Tensor, device: torch.device) -> Callable[[], Tensor]:
+    """New tensors like this one, in half of `torch.empty`'s host time. A GPU must be the current one."""
+    if device.type == "cuda" and _empty_on_current_gpu:
+        return functools.partial(_empty_on_current_gpu, tuple(like.shape), like.stride(), like.dtype)
+    return functools.partial(torch.empty_strided, like.shape, like.stride(), dtype=like.dtype, device=device)
+
+
+# `os.environ` takes 0.7 µs to find that a name is missing.
+_environment = private("os:environ._data")
+
+
+def variable_reader(name: str) -> Callable[[], object]:
+    """A function whose result is None while the variable is unset, and changes whenever it does."""
+    if _environment is None:
+        return functools.partial(os.environ.get, name)
+    return functools.partial(_environment.get, os.environ.encodekey(name))
+
+
+# Modes and transforms
+
+may_autocast = private("torch._C:_is_any_autocast_enabled", lambda: True)
+# Where the modes cannot be counted, every call shows itself to them as an operator.
+dispatch_mode_count = private("torch._C:_len_torch_dispatch_stack", lambda: 1)
+without_dispatch_modes = private("torch.utils._python_dispatch:_disable_current_modes", contextlib.nullcontext)
+_jit_tracing_state = private("torch._C:_get_tracing_state", torch.jit.is_tracing)
+_functorch_is_active = private("torch._C:_are_functorch_transforms_active")
+_shows_dual_level = private("torch.autograd.forward_ad:_current_level") is not None
+_has_autocast_rule = private("torch._C:_dispatch_has_kernel_for_dispatch_key")
+
+
+def is_transformed(tensors: Iterable[Any]) -> bool:
+    """Whether a call is under `torch.func`, forward-mode derivatives or `jit.trace`."""
+    if _functorch_is_active and _shows_dual_level:
+        return bool(_functorch_is_active() or forward_ad._current_level >= 0 or _jit_tracing_state())
+    return bool(_jit_tracing_state()) or any(
+        lacks_storage(tensor) or forward_ad.unpack_dual(tensor).tangent is not None
+        for tensor in tensors
+        if type(tensor) is Tensor
+    )
+
+
+def is_transformed_while_compiling() -> bool:
+    return _functorch_is_active is not None and bool(_functorch_is_active())
+
+
+def lacks_storage(tensor: Tensor) -> bool:
+    """True for the tensors of `vmap` and of batched gradients, which look plain."""
+    try:
+        tensor.untyped_storage()
+    except RuntimeError:
+        return True
+    return False
+
+
+def is_tracers_own(tensor: Any) -> bool:
+    """Whether this is a fake or functional tensor. Any other subclass gets the plain operations."""
+    return type(tensor).__module__.startswith("torch._subclasses.")
+
+
+_WIDENED_BY_AUTOCAST = _has_autocast_rule and {
+    name: tuple(
+        device
+        for device in ("cpu", "cuda", "xpu", "mps")
+        if private(f"torch._C:DispatchKey.Autocast{device.upper()}") is not None
+        and _has_autocast_rule(f"aten::{name}", f"Autocast{device.upper()}")
+    )
+    for name in ("layer_norm", "rms_norm")
+}
+
+
+def autocast_widens(norm: str, device: torch.device) -> bool:
+    """Whether the autocast that is on runs this function of `torch.nn.functional` in fp32. Releases differ."""
+    if _WIDENED_BY_AUTOCAST:
+        return device.type in _WIDENED_BY_AUTOCAST[norm]
+    nothing = torch.empty(0, 1, dtype=torch.get_autocast_dtype(device.type), device=device)
+    return bool(getattr(torch.nn.functional, norm)(nothing, (1,)).dtype == torch.float32)
+
+
+# Autograd
+
+_FunctionBase = private("torch._C:_FunctionBase")
+_exclude_dispatch_key = private("torch._C:_SetExcludeDispatchKeyGuard")
+_AUTOGRAD_KEYS = [private(f"torch._C:DispatchKey.{name}") for name in ("AutogradFunctionality", "ADInplaceOrView")]
+# Lets a backward pass free each saved tensor after its last use. It does nothing under `retain_graph=True`.
+release_saved_tensors = private("torch._C:_FunctionBase.maybe_clear_saved_tensors", lambda ctx: None)
+
+
+def apply_to_plain_tensors(function: Any) -> Callable[..., Any]:
+    """`Function.apply` first looks for functorch's wrappers in each argument, and plain tensors have none."""
+    is_known = _FunctionBase is not None and "apply" in vars(_FunctionBase)
+    return super(torch.autograd.Function, function).apply if is_known else function.apply  # type: ignore[misc]
+
+
+def with_autograd(function: Callable[[], Result], device: torch.device) -> Result:
+    """Call with autograd on, even inside a custom operator, which runs below it."""
+    if _exclude_dispatch_key is None or any(key is None for key in _AUTOGRAD_KEYS):
+        return on_fresh_thread(function, device)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))
+        for key in _AUTOGRAD_KEYS:
+            stack.enter_context(_exclude_dispatch_key(key, False))
+        stack.enter_context(torch.enable_grad())
+        return function()
+
+
+def on_fresh_thread(function: Callable[[], Result], device: torch.device) -> Result:
+    """Call on the caller's stream, but with none of its autocast, inference mode, hooks or dispatch keys."""
+    stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+
+    def call() -> Result:
+        # During a backward pass the caller is autograd's own thread for this GPU, which must not be waited for.
+        torch.autograd.set_multithreading_enabled(False)
+        if stream is not None:
+            torch.cuda.set_device(device)
+            torch.cuda.set_stream(stream)
+        return function()
+
+    with ThreadPoolExecutor(1, thread_name_prefix="trinorm") as thread:
+        return thread.submit(call).result()
+
+
+def register_tree(weights: Any, present: Callable[[Any], dict[str, Tensor]]) -> None:
+    """Make a dataclass a pytree whose leaves are its `present` fields, so that `vmap` meets tensors alone."""
+    name, pytree = f"trinorm.{weights.__name__}", private("torch.utils._pytree")
+    if not (hasattr(pytree, "register_pytree_node") and hasattr(pytree, "GetAttrKey")):
+        torch.export.register_dataclass(weights, serialized_type_name=name)
+        return
+    pytree.register_pytree_node(
+        weights,
+        lambda tree: (list(present(tree).values()), list(present(tree))),
+        lambda tensors, names: weights(**dict(zip(names, tensors, strict=True))),
+        serialized_type_name=name,
+        flatten_with_keys_fn=lambda tree: (
+            [(pytree.GetAttrKey(field), tensor) for field, tensor in present(tree).items()],
+            list(present(tree)),
+        ),
+    )
+
+
+# Collectives. Their module loads slowly, and is loaded by the time that a DTensor exists.
+
+_COLLECTIVES = "torch.distributed._functional_collectives"
+
+
+def all_reduce(tensor: Tensor, mesh: Any, dim: int) -> Tensor:
+    """The sum over one dimension of a mesh. The compiler can trace the private form."""
+    collectives = sys.modules.get(_COLLECTIVES)
+    if collectives is not None and hasattr(collectives, "all_reduce") and hasattr(collectives, "wait_tensor"):
+        return collectives.wait_tensor(collectives.all_reduce(tensor, "sum", (mesh, dim)))
+    torch.distributed.all_reduce(tensor, group=mesh.get_group(dim))
+    return tensor
+
+
+def arrived(local: Any) -> Any:
+    """A DTensor's local part, once any collective that fills it has finished."""
+    return local.wait() if type(local).__module__ == _COLLECTIVES and hasattr(local, "wait") else local
+
+
+# Triton
+
+_CUDA_LAUNCHER = "triton.backends.nvidia.driver:CudaLauncher"
+
+
+@functools.cache
+def launch_hooks() -> Callable[[], bool]:
+    """A function that tells whether anyone, such as Triton's profiler, listens to launches."""
+    runtime = private("triton.knobs:runtime") or private("triton.compiler:CompiledKernel")
+    if not hasattr(runtime, "launch_enter_hook"):
+        return lambda: True
+
+    def are_set() -> bool:
+        entering, leaving = runtime.launch_enter_hook, runtime.launch_exit_hook
+        return bool(getattr(entering, "calls", entering) or getattr(leaving, "calls", leaving))
+
+    return are_set
+
+
+def build_launcher(compiled: Any) -> None:
+    if launcher := private(_CUDA_LAUNCHER):
+        launcher(compiled.src, compiled.metadata)
+
+
+def direct_launch(compiled: Any, grid: Sequence[int], tail: Sequence[Any]) -> DirectLaunch | None:
+    """Calls the C function that `compiled[grid](*pointers, *tail)` would end in."""
+    with contextlib.suppress(Exception):
+        return _calling(compiled.run.launch, compiled, grid, tail)
+    return None
+
+
+def launch_encoder(compiled: Any, grid: Sequence[int], tail: Sequence[Any]) -> Callable[..., Any] | None:
+    """Like `direct_launch`, for tensor descriptors. It encodes them, and returns the C call without making it."""
+    with contextlib.suppress(Exception):
+        encode = compiled.run.launch
+        cells = dict(zip(encode.__code__.co_freevars, encode.__closure__, strict=True))
+        launcher = cells["launcher"].cell_contents
+        cells["launcher"] = types.CellType(functools.partial(functools.partial, launcher))
+        dry = types.FunctionType(encode.__code__, encode.__globals__, closure=tuple(cells.values()))
+        return _calling(dry, compiled, grid, tail)
+    return None
+
+
+def _calling(function: Any, compiled: Any, grid: Sequence[int], tail: Sequence[Any]) -> Any:
+    """Learns from a dry run which arguments the launcher's Python half puts before the kernel's."""
+    if private(_CUDA_LAUNCHER) is not type(compiled.run):
+        return None
+    if getattr(compiled.run, "global_scratch_size", 0) or getattr(compiled.run, "profile_scratch_size", 0):
+        return None
+    seen: list[Any] = []
+    dry, stream, argument = copy.copy(compiled.run), object(), object()
+    dry.launch = lambda *arguments: seen.extend(arguments)
+    dry(*grid, stream, compiled.function, compiled.packed_metadata, None, None, None, argument)
+    x, y, z, seen_stream, *head, last = seen
+    if seen_stream is stream and last is argument:
+        return lambda stream, pointers: function(x, y, z, stream, *head, *pointers, *tail)
+    if seen_stream is stream and last == (argument,):
+        return lambda stream, pointers: function(x, y, z, stream, *head, (*pointers, *tail))
+    return None
+
+
+# Matrices of weights are two-dimensional, and every block reads them again, so they are left alone.
+_COPIES = {"loads": r"[3-5]d\.shared::\w+\.global", "stores": r"[3-5]d\.global\.shared::cta"}
+_POLICY = ".reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;"
+
+
+def evicting_first(compiled: Any, copies: Sequence[str]) -> dict[str, str]:
+    """Options that compile the kernel again so that L2 evicts its tensor "loads" or "stores" before other data.
+
+    Gluon 3.6 cannot express that, so the hints are written into the PTX. Without them the results are the same.
+    """
+    cache_of = private("triton.runtime.cache:get_cache_manager")
+    if cache_of is None or "ptx" not in compiled.asm or not hasattr(compiled.metadata, "ir_override"):
+        return {}
+    ptx = compiled.asm["ptx"]
+    for kind in copies:
+        instruction = rf"(@%p\d+ cp\.async\.bulk\.tensor\.{_COPIES[kind]}\S*)( [^;]*);"
+        ptx = re.sub(instruction, rf"{{ {_POLICY} \1.L2::cache_hint\2, policy; }}", ptx)
+    cache, name = cache_of(compiled.hash), f"evict_first_{'_'.join(copies)}.ptx"
+    return {"ir_override": str(cache.get_file(name) or cache.put(ptx, name, binary=False))}
+
+
+def reinterpreting(descriptor_type: Any) -> Any:
+    """The method of Gluon's shared-memory descriptors that became public after Triton 3.6."""
+    return getattr(descriptor_type, "reinterpret", None) or descriptor_type._reinterpret
+
+
+def aggregating(gluon: Any) -> Callable[[Any], Any]:
+    """The decorator that makes a class of annotated fields and jit methods usable inside kernels."""
+
+    def before_it_was_public(cls: Any) -> Any:
+        def initialize(self: Any, *values: Any) -> None:
+            for name, value in zip(cls.__annotations__, values, strict=True):
+                setattr(self, name, value)
+
+        initialize.__triton_builtin__ = True  # type: ignore[attr-defined]
+        cls.__init__ = initialize
+        return private("triton.language.core:_aggregate")(cls)
+
+    return getattr(gluon, "aggregate", before_it_was_public)

@@ -1,0 +1,45 @@
+"""Gluon changes between releases. On one that we have not run on a card, the Hopper kernels must first prove right."""
+
+from collections.abc import Hashable
+
+from trinorm.runtime.backend import CannotServe, KernelUnavailable, triton_version
+from trinorm.runtime.device import DeviceFacts
+from trinorm.runtime.internals import on_fresh_thread
+from trinorm.runtime.plans import Plan
+from trinorm.runtime.rehearsal import Rehearsal, worst_error
+from trinorm.runtime.tracing import is_capturing
+
+TRUSTED_TRITON = ("3.6.",)
+
+# Why each rehearsal failed, or None. There is one for each set of widths, dtypes and options.
+_failures: dict[Hashable, str | None] = {}
+
+
+class NotYetChecked(CannotServe):
+    """A check waits for its result, which graph capture forbids. The first call after the capture makes it."""
+
+
+def is_needed() -> bool:
+    return not str(triton_version()).startswith(TRUSTED_TRITON)
+
+
+def verify(rehearsal: Rehearsal, backend: str, facts: DeviceFacts) -> None:
+    """Raise unless the back end agrees with the reference."""
+    identity = (rehearsal.identity, backend, facts.device)
+    if identity not in _failures:
+        if is_capturing():
+            raise NotYetChecked(
+                f"its kernels have not yet checked themselves on Triton {triton_version()}, and cannot during capture"
+            )
+        _failures[identity] = on_fresh_thread(lambda: _failure(rehearsal, backend, facts), facts.device)
+    if failure := _failures[identity]:
+        raise KernelUnavailable(failure)
+
+
+def _failure(rehearsal: Rehearsal, backend: str, facts: DeviceFacts) -> str | None:
+    call = rehearsal.call(facts.device)
+    results = Plan(call, backend, facts).build()(list(call.given.values()))
+    index, error = worst_error(results, rehearsal.expected(call))
+    if error <= rehearsal.tolerance(call):
+        return None
+    return f"on Triton {triton_version()}, its self-check has relative error {error:.1e} in {list(call.results)[index]}"

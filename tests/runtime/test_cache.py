@@ -1,0 +1,29 @@
+"""The one cache of plans."""
+
+import gc
+import tracemalloc
+
+import torch
+from support.triangles import make_case
+
+import trinorm
+from trinorm.runtime import cache
+
+
+def test_new_shapes_without_end_stay_within_the_bound(monkeypatch, device):
+    monkeypatch.setattr(cache, "_MOST_KILOBYTES", 1000)
+    monkeypatch.setattr("trinorm.runtime.launch.Launch.__call__", lambda *_: None)
+    _, weights, _ = make_case(device, 1, 8, 8)
+
+    def train_on(lengths):
+        for length in lengths:
+            x = torch.zeros(length, length, 8, device=device, requires_grad=True)
+            trinorm.triangle_multiply(x, weights).backward(x.detach())
+
+    train_on(range(1, 18))
+    tracemalloc.start()
+    train_on(range(18, 58))
+    gc.collect()
+    held, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert held < 1000_000

@@ -1,0 +1,54 @@
+"""The check that Hopper kernels pass on an unknown Triton before they are trusted."""
+
+import dataclasses
+
+import pytest
+import torch
+from support.toy_operation import DOUBLE, cases
+
+from trinorm.ops.registry import OPERATIONS
+from trinorm.runtime import rehearsal, self_check
+from trinorm.runtime.backend import KernelUnavailable
+from trinorm.runtime.cache import forget_plans
+from trinorm.runtime.device import device_facts
+from trinorm.runtime.op import tie
+from trinorm.runtime.rehearsal import Rehearsal, draw, evaluate
+from trinorm.runtime.route import collecting_routes
+
+
+@pytest.mark.parametrize("factor", [2.0, 2.1, float("nan")])
+def test_only_a_right_result_passes(device, factor):
+    operation = dataclasses.replace(DOUBLE, reference=lambda inputs, options: {"y": factor * inputs["x"]})
+    arguments = Rehearsal(operation, cases(None, None)[0], False), "triton", device_facts(device)
+    state = torch.get_rng_state()
+    if factor == 2:
+        self_check.verify(*arguments)
+    else:
+        with pytest.raises(KernelUnavailable, match="self-check has relative error"):
+            self_check.verify(*arguments)
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("operation", OPERATIONS, ids=lambda operation: operation.name)
+def test_an_unknown_triton_is_used_only_if_it_passes(operation, device, monkeypatch):
+    case = next(iter(operation.cases.examples(True)))
+    inputs = draw(operation, case, device)
+
+    def backends():
+        forget_plans()
+        monkeypatch.setattr(self_check, "_failures", {})
+        with collecting_routes() as routes:
+            evaluate(operation, inputs, operation.settle(inputs, case.autocast, case.arguments), True, tie(operation))
+        return [route.backend for route in routes]
+
+    usual = backends()
+    if "hopper" not in usual:
+        pytest.skip("it has no Hopper kernel")
+    monkeypatch.setattr(self_check, "TRUSTED_TRITON", ())
+    assert backends() == usual
+    assert list(self_check._failures.values()) == [None] * usual.count("hopper")
+    monkeypatch.setattr(rehearsal.Rehearsal, "tolerance", lambda *_: 0.0)
+    monkeypatch.setattr("trinorm.runtime.route._warnings", {})
+    with pytest.warns(RuntimeWarning, match="self-check"):
+        assert backends() == ["triton", "triton"]

@@ -1,0 +1,39 @@
+"""Faults of the machine, put where plans meet them."""
+
+import itertools
+
+import torch
+
+from trinorm.runtime import internals
+from trinorm.runtime.backend import KernelUnavailable
+from trinorm.runtime.cache import forget_plans
+from trinorm.runtime.launch import Launch
+
+
+def run_out_of_memory(monkeypatch, at):
+    """At this allocation, counted from one over all later plans."""
+    allocator, count = internals.allocator, itertools.count(1)
+
+    def scarce(like, device):
+        def allocate():
+            if next(count) == at:
+                raise torch.OutOfMemoryError("no room")
+            return allocator(like, device)()
+
+        return allocate
+
+    monkeypatch.setattr(internals, "allocator", scarce)
+    forget_plans()
+
+
+def refuse_to_build(monkeypatch, is_refused, cause="too little shared memory"):
+    build = Launch.build
+
+    def build_or_refuse(launch):
+        if is_refused(launch):
+            raise KernelUnavailable(cause)
+        build(launch)
+
+    monkeypatch.setattr(Launch, "build", build_or_refuse)
+    monkeypatch.setattr("trinorm.runtime.route._warnings", {})
+    forget_plans()

@@ -1,0 +1,328 @@
+"""What holds for every operation in the registry, on its own cases."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+from support.accuracy import assert_as_accurate
+from support.faults import refuse_to_build
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.checkpoint import checkpoint
+
+from trinorm.ops.registry import OPERATIONS
+from trinorm.runtime.arithmetic import operand_dtype
+from trinorm.runtime.device import device_facts
+from trinorm.runtime.launch import recording
+from trinorm.runtime.op import tie
+from trinorm.runtime.rehearsal import Rehearsal, draw, evaluate, widened, worst_error
+from trinorm.runtime.route import collecting_routes
+from trinorm.runtime.timing import capturable_stream
+from trinorm.tuning.buckets import plans_of
+
+ON_GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda" if ON_GPU else "cpu")
+
+
+class Subject:
+    """A case with its tensors drawn."""
+
+    def __init__(self, operation, case):
+        self.operation, self.case, self.inputs = operation, case, draw(operation, case, DEVICE)
+        self.options = operation.settle(self.inputs, case.autocast, case.arguments)
+        self.first, self.tied = operation.inputs[0], tie(operation)
+
+    def call(self, *tensors, inplace=False):
+        """The outputs, as a user's call gives them."""
+        with torch.autocast(DEVICE.type, self.case.autocast, enabled=self.case.autocast is not None):
+            return tuple(self.tied(tensors, self.case.arguments, inplace)[: len(self.operation.outputs)])
+
+    def results(self, training=True, call=None, **changes):
+        """By name: the outputs, and in training the gradients too."""
+        call = call or self.call
+        return evaluate(self.operation, self.inputs | changes, self.options, training, lambda given, _: call(*given))
+
+    def fused(self, *arguments, **changes):
+        with recording() as records:
+            results = self.results(*arguments, **changes)
+        assert records, "no kernel ran"
+        return results
+
+    def changed(self, change):
+        return {name: change(tensor) for name, tensor in self.inputs.items() if tensor is not None}
+
+    def assert_near(self, actual, training=True, **changes):
+        """Within what rounding allows, for results that may come from other kernels or none."""
+        exact = evaluate(self.operation, *widened(self.inputs | changes, self.options, torch.float64), training)
+        index, error = worst_error([actual[name] for name in exact], [each.float() for each in exact.values()])
+        assert error < 2e-2, list(exact)[index]
+
+
+def assert_same(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+@pytest.fixture(params=OPERATIONS, ids=lambda operation: operation.name)
+def subject(request):
+    """Each operation's first case."""
+    torch.compiler.reset()
+    return Subject(request.param, next(iter(request.param.cases.examples(ON_GPU))))
+
+
+CASES = {
+    f"{operation.name}-{index}": (operation, case)
+    for operation in OPERATIONS
+    for index, case in enumerate(operation.cases.examples(ON_GPU))
+}
+
+
+@pytest.mark.parametrize("backend", ["auto", pytest.param("triton", marks=pytest.mark.hopper)])
+@pytest.mark.parametrize("training", [False, True], ids=["inference", "training"])
+@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+def test_values_and_gradients_against_float64(case, training, backend, monkeypatch):
+    monkeypatch.setenv("TRINORM_BACKEND", backend)
+    subject = Subject(*case)
+    operation, inputs, options = subject.operation, subject.inputs, subject.options
+    with collecting_routes() as routes:
+        ours = subject.fused(training)
+    planned = [next(plans_of(Rehearsal(*case, each), device_facts(DEVICE))).backend for each in (False, True)]
+    assert [route.backend for route in routes[-1 - training :]] == [
+        best if backend == "auto" else backend for best in planned[: 1 + training]
+    ]
+    plain = evaluate(operation, inputs, options, training)
+    exact = evaluate(operation, *widened(inputs, options, torch.float64), training)
+    arithmetic = operand_dtype(options.arithmetic) if hasattr(options, "arithmetic") else None
+    for name in exact:
+        assert (ours[name].shape, ours[name].dtype) == (plain[name].shape, plain[name].dtype), name
+        if name in operation.outputs:
+            assert_as_accurate(ours[name], plain[name], exact[name], arithmetic=arithmetic, name=name)
+    # A gradient may be a handful of numbers, or cancel, so each operation's own tests judge them more finely.
+    wide = [each.float() for each in exact.values()]
+    (index, error), (_, plain_error) = (worst_error([each[name] for name in exact], wide) for each in (ours, plain))
+    assert error <= max(2 * plain_error, 2e-6), list(exact)[index]
+    assert_same(subject.inputs, draw(*case, DEVICE))
+
+
+def with_gaps(tensor):
+    wide = tensor.new_zeros([size + 1 for size in tensor.shape[:-1]] + [2 * tensor.shape[-1] + 1])
+    return wide[(*[slice(1, None)] * (tensor.dim() - 1), slice(1, None, 2))].copy_(tensor)
+
+
+def reversed_in_memory(tensor):
+    order = list(range(tensor.dim()))[::-1]
+    return tensor.permute(order).contiguous().permute(order)
+
+
+def misaligned(tensor):
+    return tensor.new_empty(tensor.numel() + 1)[1:].view(tensor.shape).copy_(tensor)
+
+
+@pytest.mark.parametrize("layout", [with_gaps, reversed_in_memory, misaligned])
+def test_any_strides_after_a_contiguous_call(subject, layout):
+    subject.results(False)
+    subject.assert_near(subject.fused(**subject.changed(layout)))
+
+
+def test_the_lazy_negative_bit(subject):
+    negated = subject.changed(lambda tensor: torch._neg_view(-tensor) if tensor.is_floating_point() else tensor)
+    assert_same(subject.fused(**negated), subject.results())
+
+
+def test_nothing_is_assumed_about_a_saved_tensors_layout(subject):
+    with torch.autograd.graph.saved_tensors_hooks(reversed_in_memory, lambda tensor: tensor):
+        results = subject.fused()
+    subject.assert_near(results)
+
+
+def test_a_gradient_of_zeros_that_has_no_memory(subject):
+    leaf = subject.inputs[subject.first].requires_grad_()
+    with recording() as records:
+        y = subject.call(*subject.inputs.values())[0]
+        forward_count = len(records)
+        torch.sgn(y).sum().backward()
+    assert 0 < forward_count < len(records)
+    assert not leaf.grad.any()
+
+
+def test_inputs_made_under_inference_mode_can_train_the_rest(subject):
+    with torch.inference_mode():
+        frozen = subject.inputs[subject.first].clone()
+    name, trained = next((name, t) for name, t in reversed(subject.inputs.items()) if is_trainable(subject, name))
+    y = subject.call(*(subject.inputs | {subject.first: frozen, name: trained.requires_grad_()}).values())[0]
+    assert torch.autograd.grad(y.square().sum(), trained)[0].isfinite().all()
+
+
+def is_trainable(subject, name):
+    return subject.inputs[name] is not None and name not in subject.operation.constants
+
+
+def test_nothing_is_kept_of_a_tensor_or_its_values(subject):
+    subject.results(False)
+    for tensor in subject.inputs.values():
+        if tensor is not None and tensor.is_floating_point():
+            tensor.data.mul_(0.5)
+    subject.assert_near(subject.fused(False), False)
+    references = [weakref.ref(tensor.untyped_storage()) for tensor in subject.inputs.values() if tensor is not None]
+    subject.inputs = tensor = None
+    gc.collect()
+    assert not any(reference() for reference in references)
+
+
+def test_a_loss_that_outlives_its_backward_pass_holds_no_buffer(subject):
+    subject.inputs[subject.first].requires_grad_()
+    with recording() as records:
+        loss = subject.call(*subject.inputs.values())[0].sum()
+    storages = {tensor.untyped_storage() for _, tensors in records for tensor in tensors if tensor is not None}
+    storages -= {tensor.untyped_storage() for tensor in subject.inputs.values() if tensor is not None}
+    references = [weakref.ref(storage) for storage in storages]
+    del records, storages
+    loss.backward()
+    gc.collect()
+    assert references
+    assert not any(reference() for reference in references)
+
+
+def test_in_place_gives_the_same_bits(subject):
+    if not subject.operation.overwrites:
+        pytest.skip("it has no in-place form")
+    expected, tensors = subject.fused(False), subject.inputs | subject.changed(torch.clone)
+    options = subject.options
+
+    def in_place(*tensors):
+        return subject.tied(tensors, options, True)[0]
+
+    for call in (in_place, torch.compile(in_place, fullgraph=True, backend="aot_eager")):
+        given = tensors | {subject.first: subject.inputs[subject.first].clone()}
+        call(*given.values())
+        assert torch.equal(given[subject.first], expected[subject.operation.outputs[0]])
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_activation_checkpointing(subject, reentrant):
+    def gradient(call):
+        leaf = subject.inputs[subject.first].detach().requires_grad_()
+        call(leaf).square().sum().backward()
+        return leaf.grad
+
+    def call(leaf):
+        return subject.call(*(subject.inputs | {subject.first: leaf}).values())[0]
+
+    assert_same(gradient(lambda leaf: checkpoint(call, leaf, use_reentrant=reentrant)), gradient(call))
+
+
+def test_a_first_checkpointed_step_where_no_kernel_can_be_built(subject, monkeypatch):
+    refuse_to_build(monkeypatch, lambda launch: True, "no C compiler")
+    with pytest.warns(RuntimeWarning, match="no C compiler"):
+        subject.assert_near(subject.results(call=lambda *given: checkpoint(subject.call, *given, use_reentrant=False)))
+
+
+def test_a_backward_kernel_that_cannot_be_built_gives_way(subject, monkeypatch):
+    def call(*tensors):
+        outputs = subject.call(*tensors)
+        refuse_to_build(monkeypatch, lambda launch: True)
+        return outputs
+
+    with pytest.warns(RuntimeWarning, match="backward.*too little shared memory"):
+        subject.assert_near(subject.fused(call=call))
+
+
+def test_a_compiled_graph_gives_eagers_bits(subject):
+    compiled = torch.compile(subject.call, fullgraph=True, backend="inductor" if ON_GPU else "aot_eager")
+    assert_same(subject.fused(call=compiled), subject.results())
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit")
+@pytest.mark.parametrize("mode", ["real", "symbolic", "jit"])
+def test_a_trace_computes_on_new_inputs(subject, mode):
+    present = subject.changed(torch.zeros_like)
+
+    def call(*tensors):
+        return subject.call(*(subject.inputs | dict(zip(present, tensors, strict=True))).values())[0]
+
+    zeros = tuple(present.values())
+    with pytest.MonkeyPatch.context() as patch:
+        # No kernel has to run while the graph is made.
+        patch.setattr("trinorm.runtime.launch.Launch.__call__", lambda *_: None)
+        graph = (
+            torch.jit.trace(call, zeros, check_trace=False)
+            if mode == "jit"
+            else make_fx(call, tracing_mode=mode)(*zeros)
+        )
+    subject.assert_near(
+        subject.results(False) | {subject.operation.outputs[0]: graph(*subject.changed(torch.clone).values())}, False
+    )
+
+
+def test_fake_tensors_have_the_real_dtypes_and_strides(subject):
+    strided = subject.changed(reversed_in_memory)
+    real = subject.fused(**strided)
+    with FakeTensorMode() as mode, recording() as records:
+        fake = subject.results(**{name: mode.from_tensor(tensor) for name, tensor in strided.items()})
+    assert not records
+    for name, tensor in real.items():
+        assert (fake[name].shape, fake[name].dtype, fake[name].stride()) == (
+            tensor.shape,
+            tensor.dtype,
+            tensor.stride(),
+        )
+
+
+def test_opcheck(subject, monkeypatch):
+    if not ON_GPU:
+        # It calls each operator a dozen times, which would take the interpreter minutes.
+        monkeypatch.setenv("TRINORM_BACKEND", "torch")
+    operation, tensors = subject.operation, subject.inputs | subject.changed(torch.clone)
+    if operation.overwrites:
+        overwrite = getattr(torch.ops.trinorm, f"{operation.name}_overwrite").default
+        torch.library.opcheck(overwrite, (*tensors.values(), *subject.options))
+    leaves = [t.requires_grad_() if is_trainable(subject, name) else t for name, t in subject.inputs.items()]
+    forward = getattr(torch.ops.trinorm, f"{operation.name}_forward").default
+    torch.library.opcheck(forward, (*leaves, *subject.options, True))
+
+
+def test_a_subclass_keeps_its_type(subject):
+    class Tagged(torch.Tensor):
+        pass
+
+    results = subject.results(False, **{subject.first: subject.inputs[subject.first].as_subclass(Tagged)})
+    assert {type(result) for result in results.values()} == {Tagged}
+    subject.assert_near({name: result.as_subclass(torch.Tensor) for name, result in results.items()}, False)
+
+
+FAULTS = {
+    "is a float|is float": lambda tensor: 1.0,
+    "has layout": lambda tensor: tensor.to_sparse(),
+    "has dtype": lambda tensor: tensor.to(torch.float8_e5m2),
+    "is on meta": lambda tensor: tensor.to("meta"),
+}
+
+
+@pytest.mark.parametrize("cause", FAULTS)
+def test_a_bad_tensor_is_named_before_any_launch(subject, cause):
+    for name, bad in subject.changed(FAULTS[cause]).items():
+        if (name, cause) != (subject.first, "is on meta"):
+            with recording() as records, pytest.raises((TypeError, ValueError), match=f"^{name} ({cause})"):
+                subject.call(*(subject.inputs | {name: bad}).values())
+            assert not records
+
+
+@pytest.mark.gpu
+def test_a_cuda_graph_replays_on_new_values(subject):
+    graph = torch.cuda.CUDAGraph()
+    leaf = subject.inputs[subject.first].requires_grad_()
+
+    def step():
+        y = subject.call(*subject.inputs.values())[0]
+        return y.detach(), torch.autograd.grad(y, leaf, y.detach())
+
+    with capturable_stream():
+        step()
+        with torch.cuda.graph(graph):
+            captured = step()
+        for _ in range(2):
+            for tensor in subject.inputs.values():
+                if tensor is not None:
+                    tensor.data.copy_(tensor.data.flip(0, -1) if tensor.dim() > 1 else tensor.data.flip(0))
+            graph.replay()
+            assert_same(captured, step())
