@@ -2,6 +2,7 @@
 
 import contextlib
 from abc import abstractmethod
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from trinorm.nn.children import is_dropping, unadapted, with_adapters
+from trinorm.ops.arguments import FLOAT_DTYPES
 from trinorm.patch import state
 from trinorm.patch.outline import Outline
 from trinorm.patch.probe import Inputs, Probe, Unfit, by_reference, call_for_tensor, overall_error
@@ -16,7 +18,6 @@ from trinorm.patch.recipe import NEEDS_GRADIENT, NOT_PLAIN, OTHER_RESULT, OTHER_
 from trinorm.patch.signature import Flags, Signature
 from trinorm.runtime.tracing import PLAIN_TYPES
 
-_FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 # The first probe judged the formula. This tells another one from the rounding of 16 bits.
 _OBSERVED_TOLERANCE = 0.1
 
@@ -79,9 +80,9 @@ class LayersRecipe(Recipe):
         if keywords.get("inplace") and ready.needs_gradient(x, mask):
             return NEEDS_GRADIENT
         y = self.operation(x, ready.weights, mask, **keywords, **state.options_of(module))
-        return (
-            y if y.dtype == ready.dtype or keywords.get("inplace") or keywords.get("add_input") else y.to(ready.dtype)
-        )
+        # The probe saw neither flag, and with either the result has the input's dtype.
+        is_flagged = keywords.get("inplace") or (keywords.get("add_input") and not self.formula.get("add_input"))
+        return y if y.dtype == ready.dtype or is_flagged else y.to(ready.dtype)
 
     def probed_flags(self, given: dict[str, Any]) -> Flags:
         return self.signature.flags(given)
@@ -98,20 +99,10 @@ class LayersRecipe(Recipe):
         for path in self.dropouts:
             if is_dropping(parts[path]):
                 return "its dropout is on"
-        weights: dict[str, Tensor] = {}
-        dtypes = []
-        for source in self.sources:
-            layer = unadapted(parts[source.path])
-            weight, bias = _held(layer, source.weight), _held(layer, source.bias)
-            if weight is None or type(weight) not in PLAIN_TYPES or type(bias) not in PLAIN_TYPES:
-                return NOT_PLAIN
-            dtypes += [weight.dtype, None if bias is None else bias.dtype]
-            if layer is not parts[source.path]:
-                adapted = with_adapters(parts[source.path], weight, bias)
-                if isinstance(adapted, str):
-                    return f"its child {source.path} {adapted}"
-                weight, bias = adapted
-            _deal(weights, source.roles, weight, bias)
+        gathered = gather(parts, self.sources)
+        if isinstance(gathered, str):
+            return gathered
+        weights, dtypes = gathered
         masking = None if mask is None else mask.dtype
         kind = (x.device, autocast_dtype(x), module.training, flags, x.dim(), masking, x.dtype, *dtypes)
         dtype = module._trinorm_manner(kind)
@@ -131,7 +122,7 @@ class LayersRecipe(Recipe):
     def observe(self, module: nn.Module, kind: Kind) -> torch.dtype | str:
         """The dtype of the module's result, if its products have the operation's."""
         device, autocast, _, flags, rank, masking, dtype, *weight_dtypes = kind
-        if not {dtype, *weight_dtypes} <= {*_FLOAT_DTYPES, None}:
+        if not {dtype, *weight_dtypes} <= {*FLOAT_DTYPES, None}:
             return "an input or a weight is not a float of 16 bits or more"
         products = dtype if autocast is None or dtype == torch.float64 else autocast
         probe = Probe(device)
@@ -178,6 +169,25 @@ class LayersRecipe(Recipe):
             return False
         sizes = x.shape[x.dim() - 1 - mask.dim() : -1]
         return all(size == 1 or size == full for size, full in zip(mask.shape, sizes, strict=True))
+
+
+def gather(parts: Mapping[str, Any], sources: Iterable[Source]) -> tuple[dict[str, Tensor], list[Any]] | str:
+    """The weights and biases by role, adapters included, and the dtypes they are stored in. Or why there are none."""
+    weights: dict[str, Tensor] = {}
+    dtypes = []
+    for source in sources:
+        layer = unadapted(parts[source.path])
+        weight, bias = _held(layer, source.weight), _held(layer, source.bias)
+        if weight is None or type(weight) not in PLAIN_TYPES or type(bias) not in PLAIN_TYPES:
+            return NOT_PLAIN
+        dtypes += [weight.dtype, None if bias is None else bias.dtype]
+        if layer is not parts[source.path]:
+            adapted = with_adapters(parts[source.path], weight, bias)
+            if isinstance(adapted, str):
+                return f"its child {source.path} {adapted}"
+            weight, bias = adapted
+        _deal(weights, source.roles, weight, bias)
+    return weights, dtypes
 
 
 def _held(layer: nn.Module, name: str | None) -> Any:

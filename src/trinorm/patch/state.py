@@ -13,6 +13,7 @@ from trinorm.nn.children import unadapted
 RECIPE, OPTIONS, CALLS = "_trinorm_recipe", "_trinorm_options", "_trinorm_calls"
 FUSED = ""  # the outcome of a call that had no reason to fall back
 
+_DEEPEST = 12  # containers can hold themselves
 _WRAPPING = ("forward", "_compiled_call_impl", "_old_forward", "_hf_hook")
 _BOOKKEEPING = frozenset({*vars(nn.Module()), *_WRAPPING, RECIPE, OPTIONS, CALLS})
 
@@ -80,13 +81,22 @@ def configuration(module: nn.Module) -> Hashable:
             (name, type(tensor), None if nn.parameter.is_lazy(tensor) else tensor.shape)
             for name, tensor in held.items()
         ),
-        tuple(
-            (name, repr(value) if _is_plain(value) else id(value))
-            for name, value in attributes(module).items()
-            if name not in held
-        ),
+        tuple((name, _identity(value)) for name, value in attributes(module).items() if name not in held),
         tuple((name, configuration(child)) for name, child in children(module).items()),
     )
+
+
+def _identity(value: Any, depth: int = 0) -> Hashable:
+    """Containers count by their contents, and so do the plans that each einops layer keeps in one."""
+    if _is_plain(value):
+        return repr(value)
+    if depth < _DEEPEST:
+        if type(value) in (tuple, list, set, dict):
+            members = value.items() if isinstance(value, dict) else value
+            return type(value), *(_identity(member, depth + 1) for member in members)
+        if depth and type(value).__module__.startswith("einops."):
+            return type(value), _identity(getattr(value, "__dict__", None), depth + 1)
+    return id(value)
 
 
 def _is_plain(value: Any) -> bool:
