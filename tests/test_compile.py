@@ -32,7 +32,7 @@ def test_kernels_compile_and_fit(release, arch):
         pytest.fail("\n".join(faults), pytrace=False)
     expected = {name for name in entry_points() if arch == "sm_90" or ".hopper." not in name}
     assert {launch["kernel"] for launch in launches} == expected, "some kernel is in no case of the registry"
-    assert arch != "sm_90" or any("hinted" in launch for launch in launches)
+    assert arch != "sm_90" or any(launch["hints"]["found"] for launch in launches if "hints" in launch)
 
 
 def entry_points():
@@ -50,8 +50,8 @@ def entry_points():
 def fault_of(launch, facts):
     if "error" in launch:
         return f"{launch['kernel']}: {launch['error']}"
-    if launch.get("hinted") is False:
-        return f"{launch['kernel']} lost its L2 hints on the way to machine code"
+    if "hints" in launch and launch["hints"]["asked"] != launch["hints"]["found"]:
+        return f"{launch['kernel']} has other L2 hints in its machine code than it asked for: {launch['hints']}"
     if launch["shared"] > facts.shared_memory:
         return f"{launch['kernel']} needs {launch['shared']} bytes of shared memory, of {facts.shared_memory}"
     if launch["spilled"]:

@@ -135,12 +135,13 @@ def test_nothing_is_assumed_about_a_saved_tensors_layout(subject):
     subject.assert_near(results)
 
 
-def test_a_gradient_of_zeros_that_has_no_memory(subject):
+@pytest.mark.parametrize("part", [0, 1], ids=["at its start", "past its start"])
+def test_a_gradient_of_zeros_that_has_no_memory(subject, part):
     leaf = subject.inputs[subject.first].requires_grad_()
     with recording() as records:
         y = subject.call(*subject.inputs.values())[0]
         forward_count = len(records)
-        torch.sgn(y).sum().backward()
+        torch.sgn(torch.cat([y.detach()] * part + [y])).sum().backward()
     assert 0 < forward_count < len(records)
     assert not leaf.grad.any()
 

@@ -13,11 +13,11 @@ import triton
 
 from support.targets import TARGETS, cuobjdump, spilled_bytes
 from trinorm.ops.registry import OPERATIONS
-from trinorm.runtime.rehearsal import Rehearsal
-from trinorm.tuning.buckets import plans_of, usual_rehearsals
+from trinorm.tuning.buckets import both_passes, plans_of, usual_rehearsals
 from trinorm.tuning.compile_worker import CompileOnlyDriver
 
 TUNED_ARCH = "sm_90"
+COPIES = {"loads": "UTMALDG", "stores": "UTMASTG"}
 # Where shared memory runs out first, and where no load is aligned.
 AWKWARD = (([1024], torch.float32), ([1024], torch.bfloat16), ([50], torch.float16))
 
@@ -33,8 +33,7 @@ def variants(rehearsals, facts):
 def sample(facts, chance):
     """Each launch with its kernel's name, and whether it must not spill."""
     cases = [(operation, case) for operation in OPERATIONS for case in operation.cases.examples(True)]
-    rehearsals = [Rehearsal(*case, is_backward) for case in cases for is_backward in (False, True)]
-    unusual = variants(rehearsals + usual_rehearsals(OPERATIONS, *chance.choice(AWKWARD)), facts)
+    unusual = variants(both_passes(cases) + usual_rehearsals(OPERATIONS, *chance.choice(AWKWARD)), facts)
     usual = variants(usual_rehearsals(OPERATIONS), facts) if facts.arch == TUNED_ARCH else {}
     for name, launches in usual.items():
         yield name, chance.choice(launches), True
@@ -60,10 +59,11 @@ def main(arch, seed):
             report["error"] = f"{type(error).__name__}: {str(error)[-1000:]}"
         else:
             report |= {"shared": compiled.metadata.shared, "spilled": spilled_bytes(compiled) if must_not_spill else 0}
-            if launch.evict_first:
-                copies = [line for line in cuobjdump(compiled, "-sass").splitlines() if "UTMALDG" in line]
-                # A load with a cache policy names it as a further descriptor.
-                report["hinted"] = any("desc[" in line for line in copies)
+            if ".hopper." in name:
+                code = cuobjdump(compiled, "-sass").splitlines()
+                # A copy with a cache policy names it as a further descriptor.
+                found = [kind for kind, copy in COPIES.items() if any(copy in line and "desc[" in line for line in code)]
+                report["hints"] = {"asked": sorted(launch.evict_first), "found": found}
         print(json.dumps(report))
 
 

@@ -39,7 +39,7 @@ def describe(tensors: Iterable[Any]) -> list[Hashable]:
             tensor.device,
             tensor.requires_grad,
             tensor.is_neg(),
-            (address := tensor.data_ptr()) and 1 + address % 16,
+            (address := tensor.data_ptr()) != tensor.storage_offset() * tensor.itemsize and 1 + address % 16,
         )
         for tensor in tensors
     ]

@@ -195,7 +195,9 @@ def stand_in(tensor: Tensor) -> Tensor:
 
 def _is_lazy(tensor: Tensor | None) -> bool:
     """Whether its values are not in its memory: it has the negative bit, or is autograd's zeros, which have none."""
-    return tensor is not None and (tensor.is_neg() or (tensor.data_ptr() == 0 and not tensor.is_meta))
+    if tensor is None or tensor.is_meta:
+        return False
+    return tensor.is_neg() or tensor.data_ptr() == tensor.storage_offset() * tensor.itemsize
 
 
 class _Place(NamedTuple):
