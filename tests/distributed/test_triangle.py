@@ -73,7 +73,7 @@ def test_a_kernel_that_fails_on_one_rank_repeats_no_collective(teams):
     assert other == []
 
 
-@pytest.mark.parametrize("check", ["check_autograd", "check_compat", "check_reordered_mesh"])
+@pytest.mark.parametrize("check", ["check_autograd", "check_compat", "check_reordered_mesh", "check_update_scale"])
 def test_it_works_with(teams, check):
     teams[3](getattr(on_each_rank, check))
 

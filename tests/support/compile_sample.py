@@ -13,7 +13,8 @@ import triton
 
 from support.targets import TARGETS, cuobjdump, spilled_bytes
 from trinorm.ops.registry import OPERATIONS
-from trinorm.tuning.buckets import both_passes, plans_of, usual_rehearsals
+from trinorm.runtime.rehearsal import Rehearsal
+from trinorm.tuning.buckets import plans_of, usual_rehearsals
 from trinorm.tuning.compile_worker import CompileOnlyDriver
 
 TUNED_ARCH = "sm_90"
@@ -33,7 +34,8 @@ def variants(rehearsals, facts):
 def sample(facts, chance):
     """Each launch with its kernel's name, and whether it must not spill."""
     cases = [(operation, case) for operation in OPERATIONS for case in operation.cases.examples(True)]
-    unusual = variants(both_passes(cases) + usual_rehearsals(OPERATIONS, *chance.choice(AWKWARD)), facts)
+    rehearsals = [Rehearsal(*case, is_backward) for case in cases for is_backward in (False, True)]
+    unusual = variants(rehearsals + usual_rehearsals(OPERATIONS, *chance.choice(AWKWARD)), facts)
     usual = variants(usual_rehearsals(OPERATIONS), facts) if facts.arch == TUNED_ARCH else {}
     for name, launches in usual.items():
         yield name, chance.choice(launches), True
@@ -62,7 +64,9 @@ def main(arch, seed):
             if ".hopper." in name:
                 code = cuobjdump(compiled, "-sass").splitlines()
                 # A copy with a cache policy names it as a further descriptor.
-                found = [kind for kind, copy in COPIES.items() if any(copy in line and "desc[" in line for line in code)]
+                found = [
+                    kind for kind, copy in COPIES.items() if any(copy in line and "desc[" in line for line in code)
+                ]
                 report["hints"] = {"asked": sorted(launch.evict_first), "found": found}
         print(json.dumps(report))
 

@@ -84,6 +84,18 @@ def check_exactly(mesh, length, hidden, batch, mask_form, weight_form, message_b
     torch.testing.assert_close(found, exact_gradients(x, weights, mask, dy, **options), atol=1e-9, rtol=1e-9)
 
 
+def check_update_scale(mesh):
+    """Dropout masks by rows and by channels, whole or sharded."""
+    x, weights, mask, dy = draw(5, 3, 2, "cpu", dtype=torch.float64)
+    generator = torch.Generator().manual_seed(0)
+    rows, channels = (torch.rand(shape, generator=generator).double() for shape in ((1, 5, 1, 1), (5, 3)))
+    for scale, given in ((rows, rows), (rows, by_rows(rows, mesh)), (channels, placed(channels, mesh))):
+        y, found = sharded_step(mesh, x, weights, mask, dy, add_input=True, update_scale=given)
+        options = {"add_input": True, "update_scale": scale}
+        torch.testing.assert_close(y, exact(x, weights, mask, **options), atol=1e-10, rtol=1e-10)
+        torch.testing.assert_close(found, exact_gradients(x, weights, mask, dy, **options), atol=1e-9, rtol=1e-9)
+
+
 def check_strided_input(mesh):
     """Returns the kernels that ran."""
     x, weights, _, _ = draw(3, 8, 4, "cpu")
