@@ -2,7 +2,9 @@
 
 from trinorm import compat, nn, pickles
 from trinorm.ops import released as _released  # noqa: F401
+from trinorm.ops.attention.api import biased_attention
 from trinorm.ops.norm.api import add_layer_norm, add_rms_norm, layer_norm, layer_norm_transpose, rms_norm
+from trinorm.ops.triangle_attention.api import TriangleAttentionWeights, triangle_attention
 from trinorm.ops.triangle_multiply.api import triangle_multiply
 from trinorm.ops.triangle_multiply.weights import TriangleWeights
 from trinorm.patch import patch, unpatch
@@ -10,15 +12,18 @@ from trinorm.patch import patch, unpatch
 __version__ = "0.1.0"
 
 __all__ = [
+    "TriangleAttentionWeights",
     "TriangleWeights",
     "add_layer_norm",
     "add_rms_norm",
+    "biased_attention",
     "compat",
     "layer_norm",
     "layer_norm_transpose",
     "nn",
     "patch",
     "rms_norm",
+    "triangle_attention",
     "triangle_multiply",
     "unpatch",
 ]

@@ -10,6 +10,7 @@ SUITES = (
     "gpumode",
     "training",
     "memory",
+    "attention",
     "norm",
     "widths",
     "models",

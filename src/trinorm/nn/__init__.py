@@ -1,10 +1,12 @@
 """Modules that run on trinorm's kernels."""
 
+from trinorm.nn.attention import TriangleAttention
 from trinorm.nn.norm import LayerNorm, RMSNorm
 from trinorm.nn.triangle import TriangleMultiplication
 
 __all__ = [
     "LayerNorm",
     "RMSNorm",
+    "TriangleAttention",
     "TriangleMultiplication",
 ]

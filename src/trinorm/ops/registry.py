@@ -1,6 +1,8 @@
 """Every operation. `tune`, `check`, the compile tests and the contract test cover what is listed here."""
 
+from trinorm.ops.attention.api import BIASED_ATTENTION
 from trinorm.ops.norm.api import NORM
+from trinorm.ops.triangle_attention.api import TRIANGLE_ATTENTION
 from trinorm.ops.triangle_multiply.api import TRIANGLE_MULTIPLY
 
-OPERATIONS = (NORM, TRIANGLE_MULTIPLY)
+OPERATIONS = (NORM, TRIANGLE_MULTIPLY, BIASED_ATTENTION, TRIANGLE_ATTENTION)

@@ -1,0 +1,1 @@
+"""Attention with a bias that rows share, which never stores its logits."""

@@ -1,0 +1,142 @@
+"""Where the portable kernels find their tiles. A *line* is the batch, row and head of one attention."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from trinorm.blocks.triton.linear import dot_precision
+from trinorm.ops.attention.problem import LOG2E, Key, Problem, has_aligned_rows
+from trinorm.runtime.arithmetic import operand_dtype
+from trinorm.runtime.device import DeviceFacts
+from trinorm.runtime.plans import Plan
+
+# No kernel is specialized on these, so that a new length compiles nothing.
+SIZES = ["rows", "heads", "queries", "keys", "bias_width"]
+
+
+@dataclass(frozen=True)
+class Config:
+    queries: int
+    keys: int
+    warps: int
+    stages: int
+
+
+def fitting(configs: list[Config], key: Key, facts: DeviceFacts, *, query_tiles: int, key_tiles: int) -> list[Config]:
+    """Those that fit in shared memory, where each step loads this many tiles of channels and one of the bias."""
+    # Three TF32 products keep both parts of each operand.
+    width = key.head_size * operand_dtype(key.arithmetic).itemsize * (2 if key.arithmetic == "ieee" else 1)
+
+    def shared_memory(config: Config) -> int:
+        bias = config.queries * config.keys * (4 if key.wide_bias else 2)
+        step = (query_tiles * config.queries + key_tiles * config.keys) * width + bias
+        return config.stages * step + 2 * max(config.queries, config.keys) * width + bias
+
+    small = [Config(32, 32, 4, 2), Config(16, 32, 2, 1), Config(16, 16, 2, 1)]
+    large = [config for config in configs if not key.few_queries or config.queries <= 32]
+    usable = [config for config in large if shared_memory(config) <= facts.shared_memory]
+    return usable or [config for config in small if shared_memory(config) <= facts.shared_memory][:1]
+
+
+def unspecialized(tensor: Tensor) -> tuple[int, ...]:
+    """The strides, for `stride_of`. Triton would compile anew for each pattern of multiples of 16 in a tuple."""
+    *leading, last = tensor.stride()
+    return (*[2 * step + 3 if size > 1 else 3 for size, step in zip(tensor.shape, leading, strict=False)], last)
+
+
+def layout_settings(**tensors: Tensor) -> dict[str, Any]:
+    """NAME_strides for each, and what divides all those between positions."""
+    leading = [step for t in tensors.values() for size, step in zip(t.shape[:4], t.stride(), strict=False) if size > 1]
+    return {**{f"{name}_strides": unspecialized(t) for name, t in tensors.items()}, "ALIGNMENT": math.gcd(8, *leading)}
+
+
+def settings(plan: Plan, problem: Problem, config: Config, **more: Tensor) -> dict[str, Any]:
+    """What all kernels that compute logits take."""
+    (_, rows, heads, queries, head_size), bias = problem.q.shape, problem.bias
+    return {
+        **dict(zip(SIZES, (rows, heads, queries, problem.k.shape[3], bias.shape[3]), strict=True)),
+        **layout_settings(q=problem.q, k=problem.k, v=problem.v, **more),
+        "bias_strides": unspecialized(bias),
+        "BIAS_ALIGNMENT": 16 if has_aligned_rows(bias) else 1,
+        "padded_keys": problem.keys.bias.shape[2],
+        "scale": problem.scale * LOG2E,
+        "D": head_size,
+        "PADDED_D": problem.padded_head_size,
+        "PRECISION": dot_precision(problem.arithmetic, plan.facts),
+        "BLOCK_QUERIES": config.queries,
+        "BLOCK_KEYS": config.keys,
+        "num_warps": config.warps,
+        "num_stages": config.stages,
+    }
+
+
+@triton.jit
+def stride_of(strides, AXIS: tl.constexpr, ALIGNMENT: tl.constexpr):
+    return (tl.cast(strides[AXIS], tl.int64) - 3) // (2 * ALIGNMENT) * ALIGNMENT
+
+
+@triton.jit
+def locate_line(index, rows, heads):
+    """Rows come first, so that the programs which run together share a head's bias."""
+    return (index // rows // heads).to(tl.int64), (index % rows).to(tl.int64), (index // rows % heads).to(tl.int64)
+
+
+@triton.jit
+def at_least_one(end):
+    """For the end of a loop. If it might not run, Hopper's assembler would wait for each product in it singly."""
+    return tl.maximum(end, 1)
+
+
+@triton.jit
+def line_number(line, rows, heads):
+    return (line[0] * rows + line[1]) * heads + line[2]
+
+
+@triton.jit
+def channels_of(Tensor, strides, line, BLOCK: tl.constexpr, PADDED_D: tl.constexpr, ALIGNMENT: tl.constexpr):
+    """Pointers to the line's first tile, and the step from one position to the next."""
+    start = line[0] * stride_of(strides, 0, ALIGNMENT) + line[1] * stride_of(strides, 1, ALIGNMENT)
+    start, step = start + line[2] * stride_of(strides, 2, ALIGNMENT), stride_of(strides, 3, ALIGNMENT)
+    channel = tl.arange(0, PADDED_D).to(tl.int64)
+    return Tensor + start + (tl.arange(0, BLOCK)[:, None] * step + channel[None, :] * strides[4]), step
+
+
+@triton.jit
+def is_inside(tile, start, length, D: tl.constexpr):
+    return (tl.arange(0, tile.shape[0]) < length - start)[:, None] & (tl.arange(0, tile.shape[1]) < D)[None, :]
+
+
+@triton.jit
+def load_tile(tiles, start, length, D: tl.constexpr):
+    return tl.load(tiles[0] + start * tiles[1], is_inside(tiles[0], start, length, D), 0.0)
+
+
+@triton.jit
+def store_tile(tiles, start, length, values, D: tl.constexpr):
+    tl.store(tiles[0] + start * tiles[1], values, is_inside(tiles[0], start, length, D))
+
+
+@triton.jit
+def plane_of(Bias, strides, line, height, width, ALIGNMENT: tl.constexpr):
+    """The line's matrix of the bias, for `load_bias`."""
+    Bias += line[0] * stride_of(strides, 0, ALIGNMENT) + line[2] * stride_of(strides, 1, ALIGNMENT)
+    return Bias, stride_of(strides, 2, ALIGNMENT), tl.cast(strides[3], tl.int64), height, width // ALIGNMENT * ALIGNMENT
+
+
+@triton.jit
+def load_bias(plane, top, left, HEIGHT: tl.constexpr, WIDTH: tl.constexpr):
+    Bias, row_step, column_step, height, width = plane
+    down, across = tl.arange(0, HEIGHT)[:, None], tl.arange(0, WIDTH)[None, :]
+    inside = (down < height - top) & (across < width - left)
+    return tl.load(Bias + (top * row_step + left * column_step) + (down * row_step + across * column_step), inside, 0.0)
+
+
+@triton.jit
+def load_vectors(Vectors, number, padded_queries, start, BLOCK: tl.constexpr):
+    """The two vectors of `Upstream`."""
+    Vectors += number * 2 * padded_queries + start + tl.arange(0, BLOCK)
+    return tl.load(Vectors), tl.load(Vectors + padded_queries)

@@ -1,0 +1,1 @@
+"""AlphaFold's triangle attention, from its norm to its residual sum."""

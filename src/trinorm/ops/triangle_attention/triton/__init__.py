@@ -1,0 +1,1 @@
+"""The stages before and after attention, for every card."""

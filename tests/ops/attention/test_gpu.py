@@ -1,0 +1,39 @@
+"""What only a card can show: the Hopper kernels, huge tensors, memory, and the same bits in each run."""
+
+import pytest
+import torch
+from support.attention import on_kernels, plain_attention, random_attention, with_gradients
+
+import trinorm
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize("backend", ["auto", "triton"])
+def test_each_run_gives_the_same_bits_and_stores_no_logits(device, backend, monkeypatch):
+    monkeypatch.setenv("TRINORM_BACKEND", backend)
+    tensors = random_attention((64, 4), 2048, 2048, 32, device, torch.bfloat16)
+    first = with_gradients(trinorm.biased_attention, tensors)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    for _ in range(3):
+        torch.testing.assert_close(with_gradients(trinorm.biased_attention, tensors), first, rtol=0, atol=0)
+    assert torch.cuda.max_memory_allocated() - before < 64 * 4 * 2048**2
+
+
+@pytest.mark.parametrize("backend", ["auto", "triton"])
+@pytest.mark.parametrize(("rows", "length"), [(3000, 3000), (70_000, 256)])
+def test_the_last_rows_of_a_huge_call_are_right(device, rows, length, backend, monkeypatch):
+    if torch.cuda.mem_get_info()[0] < 40 << 30:
+        pytest.skip("needs 40 GiB")
+    monkeypatch.setenv("TRINORM_BACKEND", backend)
+    q, k, v, upstream = (torch.randn(1, rows, 4, length, 32, device=device, dtype=torch.bfloat16) for _ in range(4))
+    bias = torch.randn(4, length, length, device=device, dtype=torch.bfloat16)
+    upstream[:, :-2] = 0
+    with on_kernels():
+        ours = with_gradients(trinorm.biased_attention, {"q": q, "k": k, "v": v, "bias": bias}, upstream=upstream)
+    last = {"q": q[:, -2:], "k": k[:, -2:], "v": v[:, -2:], "bias": bias}
+    for name, exact in with_gradients(plain_attention, last, torch.float64, upstream[:, -2:]).items():
+        assert (ours[name][:, -2:] if name != "bias" else ours[name]).double().dist(exact) < 6e-3 * exact.norm(), name
+    del q, k, v, upstream, ours, last
+    torch.cuda.empty_cache()
