@@ -4,6 +4,7 @@ from trinorm import compat, nn, pickles
 from trinorm.ops import released as _released  # noqa: F401
 from trinorm.ops.attention.api import biased_attention
 from trinorm.ops.norm.api import add_layer_norm, add_rms_norm, layer_norm, layer_norm_transpose, rms_norm
+from trinorm.ops.transition.api import TransitionWeights, transition
 from trinorm.ops.triangle_attention.api import TriangleAttentionWeights, triangle_attention
 from trinorm.ops.triangle_multiply.api import triangle_multiply
 from trinorm.ops.triangle_multiply.weights import TriangleWeights
@@ -12,6 +13,7 @@ from trinorm.patch import patch, unpatch
 __version__ = "0.1.0"
 
 __all__ = [
+    "TransitionWeights",
     "TriangleAttentionWeights",
     "TriangleWeights",
     "add_layer_norm",
@@ -23,6 +25,7 @@ __all__ = [
     "nn",
     "patch",
     "rms_norm",
+    "transition",
     "triangle_attention",
     "triangle_multiply",
     "unpatch",

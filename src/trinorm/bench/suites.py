@@ -11,6 +11,7 @@ SUITES = (
     "training",
     "memory",
     "attention",
+    "transition",
     "norm",
     "widths",
     "models",

@@ -1,10 +1,18 @@
-"""The batched matrix product: cuBLAS's, unless ours is faster or cuBLAS would not keep to the call's arithmetic."""
+"""Matrix products: cuBLAS's, unless ours is faster or cuBLAS would not keep to the call's arithmetic."""
 
+import math
+
+import torch
 from torch import Tensor
 
 from trinorm.blocks.triton import product as portable
-from trinorm.runtime.arithmetic import cublas_keeps_to
+from trinorm.blocks.triton.sums import add_shares
+from trinorm.runtime.arithmetic import cublas_keeps_to, tf32_is_allowed
 from trinorm.runtime.plans import Plan
+from trinorm.runtime.sizes import next_power_of_two
+
+_SHARE_ROWS = 2048
+_HAS_OUT_DTYPE = torch.__version__ >= "2.8"
 
 
 def multiply(plan: Plan, left: Tensor, right: Tensor, out: Tensor, arithmetic: str, scale: float = 1.0) -> None:
@@ -17,3 +25,19 @@ def multiply(plan: Plan, left: Tensor, right: Tensor, out: Tensor, arithmetic: s
     if not cublas_keeps_to(arithmetic):
         return portable.multiply(plan, left, right, out, arithmetic, scale)
     return plan.call(lambda left, right, out: out.baddbmm_(left, right, beta=0, alpha=scale), left, right, out)
+
+
+def weight_gradient(plan: Plan, gradient: Tensor, inputs: Tensor, total: Tensor, arithmetic: str) -> None:
+    """`total = gradient.T @ inputs`, a sum over many rows, in fp32 and in a fixed order."""
+    if arithmetic == "tf32" and tf32_is_allowed(plan.facts.device):
+        return plan.call(lambda left, right, out: torch.mm(left, right, out=out), gradient.T, inputs, total)
+    if cublas_keeps_to(arithmetic) and plan.facts.capability and _HAS_OUT_DTYPE:
+        return plan.call(
+            lambda left, right, out: torch.mm(left, right, out_dtype=out.dtype, out=out), gradient.T, inputs, total
+        )
+    # The result has too few tiles to fill a card, so the rows are split into equal shares.
+    count = math.gcd(len(inputs), next_power_of_two(len(inputs) // _SHARE_ROWS))
+    shares = plan.new((count, *total.shape), torch.float32)
+    gradient, inputs = gradient.unflatten(0, (count, -1)), inputs.unflatten(0, (count, -1))
+    portable.multiply(plan, gradient.mT, inputs, shares, arithmetic, 1.0)
+    return add_shares(plan, [(shares, total)])

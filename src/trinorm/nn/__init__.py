@@ -2,11 +2,13 @@
 
 from trinorm.nn.attention import TriangleAttention
 from trinorm.nn.norm import LayerNorm, RMSNorm
+from trinorm.nn.transition import Transition
 from trinorm.nn.triangle import TriangleMultiplication
 
 __all__ = [
     "LayerNorm",
     "RMSNorm",
+    "Transition",
     "TriangleAttention",
     "TriangleMultiplication",
 ]

@@ -4,9 +4,10 @@ from trinorm.runtime.gluon import gl, gluon
 
 
 @gluon.constexpr_function
-def product_layout(rows, columns, warps=4):
+def product_layout(rows, columns, warps=4, bits=16):
+    """`bits` are those of the operands."""
     down = min(warps, rows // 16)
-    return gl.NVMMADistributedLayout([3, 0], [down, warps // down], [16, columns * down // warps, 16])
+    return gl.NVMMADistributedLayout([3, 0], [down, warps // down], [16, columns * down // warps, 256 // bits])
 
 
 @gluon.constexpr_function

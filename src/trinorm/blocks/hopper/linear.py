@@ -6,19 +6,32 @@ from trinorm.runtime.gluon import gl, gluon, reinterpret, warpgroup_mma, warpgro
 
 
 @gluon.jit
-def new_sum(ROWS: gl.constexpr, COLUMNS: gl.constexpr):
-    return gl.zeros([ROWS, COLUMNS], gl.float32, product_layout(ROWS, COLUMNS, gl.num_warps()))
+def new_sum(ROWS: gl.constexpr, COLUMNS: gl.constexpr, BITS: gl.constexpr = 16):
+    return gl.zeros([ROWS, COLUMNS], gl.float32, product_layout(ROWS, COLUMNS, gl.num_warps(), BITS))
+
+
+@gluon.jit
+def as_operand(values, dtype: gl.constexpr, RESULT: gl.constexpr):
+    """The left operand of a product whose result has the layout RESULT. fp32 stands for TF32."""
+    if dtype == gl.float32:
+        # The tensor cores would truncate, which shrinks every product.
+        values = gl.inline_asm_elementwise("cvt.rna.tf32.f32 $0, $1;", "=r,r", [values], gl.float32, True, 1)
+        return gl.convert_layout(values, gl.DotOperandLayout(0, RESULT, 1))
+    else:
+        return gl.convert_layout(values.to(dtype), gl.DotOperandLayout(0, RESULT, 2), assert_trivial=True)
 
 
 @gluon.jit
 def to_operand(block, dtype: gl.constexpr, RESULT: gl.constexpr):
-    # The assembler would put off the rounding until the product, and hold twice the registers meanwhile.
-    # An exclusive or with a zero that it cannot see is put off in its place.
-    block = block.to(dtype)
-    block = gl.inline_asm_elementwise(
-        "{ .reg .b32 z; mov.u32 z, %ctaid.y; xor.b32 $0, $1, z; }", "=r,r", [block], block.dtype, False, 2
-    )
-    return gl.convert_layout(block, gl.DotOperandLayout(0, RESULT, 2), assert_trivial=True)
+    """`as_operand`, for one that is held while other work goes on."""
+    if dtype != gl.float32:
+        # The assembler would put off the rounding until the product, and hold twice the registers meanwhile.
+        # An exclusive or with a zero that it cannot see is put off in its place.
+        block = block.to(dtype)
+        block = gl.inline_asm_elementwise(
+            "{ .reg .b32 z; mov.u32 z, %ctaid.y; xor.b32 $0, $1, z; }", "=r,r", [block], block.dtype, False, 2
+        )
+    return as_operand(block, dtype, RESULT)
 
 
 @gluon.jit
@@ -86,7 +99,8 @@ def transposed(buffer, zero):
 
 @gluon.jit
 def start_product(left, right):
-    return warpgroup_mma(left, right, new_sum(left.shape[0], right.shape[1]), use_acc=False, is_async=True)
+    total = new_sum(left.shape[0], right.shape[1], right.dtype.primitive_bitwidth)
+    return warpgroup_mma(left, right, total, use_acc=False, is_async=True)
 
 
 @gluon.jit

@@ -1,0 +1,1 @@
+"""The transition: a norm, a SwiGLU or ReLU layer, and a projection."""
