@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from trinorm.patch.state import FUSED
+from trinorm.patch.summary import FELL_BACK, RAN_FUSED, SKIPPED, Tally, summary_lines
 
 
 @dataclass(repr=False)
@@ -31,17 +32,10 @@ class Report:
 
     def summary(self) -> str:
         """A few lines: what ran fused, and what fell back or was skipped, and why."""
-        fused: Counter[str] = Counter()
-        for name, count in self.fused.items():
-            fused[self.switched[name].partition(",")[0]] += count
-        fell_back: Counter[tuple[str, str]] = Counter()
-        for name, reasons in self.fell_back.items():
-            fell_back.update({(self._class_names[name], why): count for why, count in reasons.items()})
-        skipped = Counter((self._class_names[name], why) for name, why in self.skipped.items())
-        lines = [f"Ran fused: {', '.join(f'{what} ({_counted(n)})' for what, n in fused.most_common()) or 'nothing'}"]
-        lines += [f"Fell back: {cls} ({_counted(n)}): {why}" for (cls, why), n in fell_back.most_common()]
-        lines += [f"Skipped: {cls} ({_counted(n, 'module')}): {why}" for (cls, why), n in skipped.most_common()]
-        return "\n".join(lines)
+        tally = tally_of_skipped(self)
+        for name, calls in self._calls.items():
+            tally.update(tally_of_calls(self._class_names[name], self.switched[name], calls))
+        return "\n".join(summary_lines(tally))
 
     def __repr__(self) -> str:
         groups = defaultdict(list)
@@ -55,5 +49,10 @@ class Report:
         return "\n".join([*table, f"{len(self.switched)} switched, {len(self.skipped)} skipped"])
 
 
-def _counted(count: int, noun: str = "call") -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
+def tally_of_skipped(report: Report) -> Tally:
+    return Counter((SKIPPED, report._class_names[name], why) for name, why in report.skipped.items())
+
+
+def tally_of_calls(class_name: str, description: str, calls: Counter[str]) -> Tally:
+    fused = (RAN_FUSED, description.partition(",")[0], "")
+    return Counter({fused if why == FUSED else (FELL_BACK, class_name, why): n for why, n in calls.items()})

@@ -85,6 +85,11 @@ def is_transformed_while_compiling() -> bool:
     return _functorch_is_active is not None and bool(_functorch_is_active())
 
 
+def hidden_from_compiler(function: Callable[..., Result]) -> Callable[..., Result]:
+    """`torch.compiler.disable`, which takes seconds to import the compiler. Until that, none follows any frame."""
+    return torch.compiler.disable(function) if "torch._dynamo" in sys.modules else function
+
+
 def lacks_storage(tensor: Tensor) -> bool:
     """True for the tensors of `vmap` and of batched gradients, which look plain."""
     try:

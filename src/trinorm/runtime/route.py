@@ -12,6 +12,8 @@ from trinorm.runtime.device import DeviceFacts
 from trinorm.runtime.plans import Call, Plan, Runner
 from trinorm.runtime.rehearsal import Rehearsal
 
+# By operation, why no kernel served one of its calls in this process.
+without_kernels: dict[str, str] = {}
 _warnings: dict[tuple[str, str], str] = {}
 _collectors: list[list["Route"]] = []
 
@@ -62,6 +64,8 @@ def route(call: Call, facts: DeviceFacts, similar: Callable[[], Sequence[Rehears
             if _warnings.setdefault((call.name, backend), cause) is cause:
                 message = f"trinorm's {backend} back end failed for {call.name}, so the next one serves. {cause}"
                 warnings.warn(message, RuntimeWarning, stacklevel=2)
+    if plan is None and not is_empty:
+        without_kernels.setdefault(call.name, passed_over.get("triton", "TRINORM_BACKEND is torch"))
     is_provisional |= plan is not None and plan.is_provisional
     chosen = Route(run, backend, passed_over, len(plan.launches) if plan else 0, is_provisional)
     for routes in _collectors:

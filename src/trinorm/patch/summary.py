@@ -1,0 +1,33 @@
+"""The lines that tell what ran. `trinorm run` loads this file without torch, so it imports nothing of trinorm."""
+
+from collections import Counter, defaultdict
+
+# Counts by outcome, subject and reason. Those of several models or processes add up.
+Tally = Counter[tuple[str, str, str]]
+
+RAN_FUSED, WITHOUT_KERNELS = "Ran fused", "Without kernels"
+FELL_BACK, SKIPPED, UNPATCHED = "Fell back", "Skipped", "Ran unpatched"
+_UNITS = {FELL_BACK: "call", SKIPPED: "module", UNPATCHED: "model"}
+
+
+def summary_lines(tally: Tally) -> list[str]:
+    entries = defaultdict(list)
+    for (outcome, subject, reason), count in tally.most_common():
+        entries[outcome].append((subject, reason, count))
+    fused = ", ".join(f"{subject} ({_counted(count, 'call')})" for subject, _, count in entries[RAN_FUSED])
+    unserved = defaultdict(list)
+    for subject, reason, _ in sorted(entries[WITHOUT_KERNELS]):
+        unserved[reason].append(subject)
+    return [
+        f"{RAN_FUSED}: {fused or 'nothing'}",
+        *(f"{WITHOUT_KERNELS}: {', '.join(subjects)}: {reason}" for reason, subjects in unserved.items()),
+        *(
+            f"{outcome}: {subject} ({_counted(count, unit)}): {reason}"
+            for outcome, unit in _UNITS.items()
+            for subject, reason, count in entries[outcome]
+        ),
+    ]
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"

@@ -1,0 +1,89 @@
+"""The real `boltz predict`, and the other tools' layers with their default flags. Each skips without its package."""
+
+import importlib.util
+import re
+
+import pytest
+import torch
+from support.folding import load
+
+PROTEIN = """
+sequences:
+  - protein: {{id: A, sequence: {}, msa: empty}}
+"""
+LITTLE_EFFORT = ["--cache", "cache", "--recycling_steps", 0, "--sampling_steps", 2]
+ACCELERATOR = ["--accelerator", "gpu" if torch.cuda.is_available() else "cpu"]
+
+WITHOUT_CUEQUIVARIANCE = """
+import importlib.util, torch
+from unittest import mock
+from boltz.model.layers.pairformer import PairformerNoSeqLayer
+from protenix.model.triangular.triangular import TriangleAttention, TriangleMultiplicationOutgoing
+from trinorm.bench.boltz_model import randomized
+from trinorm.bench.case import Draw
+from trinorm.launcher import watch
+
+with mock.patch("torch.cuda.is_available", lambda: True):
+    from openfold3.core.kernels.cueq_utils import is_cuequivariance_available
+    assert not is_cuequivariance_available()
+
+z, mask = torch.randn(1, 20, 20, 32), torch.ones(1, 20, 20)
+for patch in (lambda *_, **__: 1 / 0, watch.patch):
+    watch.patch = patch
+    for layer, default, plain in [
+        (PairformerNoSeqLayer(32), {"use_kernels": True}, {}),
+        (TriangleMultiplicationOutgoing(32, 32), {"triangle_multiplicative": "cuequivariance"}, {}),
+        (TriangleAttention(32, 16, 2), {"triangle_attention": "cuequivariance"}, {}),
+    ]:
+        layer = randomized(layer, Draw(z.device)).eval()
+        torch.testing.assert_close(layer(z, mask, **default), layer(z, mask, **plain), rtol=1e-4, atol=1e-4)
+"""
+
+
+@pytest.fixture(scope="module")
+def boltz_cache(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("boltz")
+    load("support.boltz_job").write_cache(folder)
+    return folder
+
+
+@pytest.fixture
+def boltz(launch, boltz_cache):
+    (launch.folder / "cache").symlink_to(boltz_cache)
+    (launch.folder / "inputs").mkdir()
+    return launch
+
+
+def assert_structure(folder, sequence):
+    gemmi = load("gemmi")
+    [file] = folder.glob("*.cif")
+    chain = gemmi.read_structure(str(file))[0]["A"]
+    assert gemmi.one_letter_code([residue.name for residue in chain]) == sequence
+    assert torch.tensor([atom.pos.tolist() for residue in chain for atom in residue]).isfinite().all()
+
+
+def fused_calls(lines):
+    return {name: int(count) for name, count in re.findall(r"(\w[\w ]*) \((\d+) calls?\)", lines[0])}
+
+
+def test_boltz_predict_on_two_devices_writes_structures(boltz):
+    sequences = {"first": "GASVG", "second": "MKW"}
+    for name, sequence in sequences.items():
+        boltz.write(f"inputs/{name}.yaml", PROTEIN.format(sequence))
+    devices = ["--devices", min(2, torch.cuda.device_count() or 2)]
+    _, errors = boltz("boltz", "predict", "inputs", *LITTLE_EFFORT, *ACCELERATOR, *devices, "--num_workers", 1)
+    for name, sequence in sequences.items():
+        assert_structure(boltz.folder / "boltz_results_inputs" / "predictions" / name, sequence)
+    lines = boltz.closing_lines(errors)
+    assert fused_calls(lines)["layer_norm"]
+    assert not [line for line in lines if line.startswith(("Fell back", "Ran unpatched", "Not counted"))]
+
+
+@pytest.mark.skipif(importlib.util.find_spec("cuequivariance_torch") is not None, reason="cuEquivariance is installed")
+def test_default_flags_need_no_cuequivariance_even_if_patching_fails(launch):
+    for module in ("boltz.model.layers.pairformer", "protenix.model.triangular.triangular", "openfold3.core.kernels"):
+        load(module)
+    _, errors = launch(launch.write("job.py", WITHOUT_CUEQUIVARIANCE))
+    lines = launch.closing_lines(errors)
+    assert sum(line.startswith("Ran unpatched") for line in lines) == 3
+    assert fused_calls(lines)["triangle_multiply"]
