@@ -64,6 +64,7 @@ def test_a_residual_far_larger_than_its_update(device):
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_more_than_two_to_the_31_elements(device, backend, monkeypatch):
     """Of x, and so four times as many in the hidden layer."""
+    torch.cuda.empty_cache()
     if torch.cuda.mem_get_info()[0] < 30 << 30:
         pytest.skip("needs 30 GiB")
     monkeypatch.setenv("TRINORM_BACKEND", backend)

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from support.accuracy import relative_error
 from support.transitions import assert_right, definition, draw, ours, step
 
 from trinorm.blocks import product
@@ -35,13 +36,11 @@ def test_a_worked_example(device):
     ("leading", "widths", "dtype", "gated", "options", "kernel"),
     [
         ((2, 3, 25), (50, 130, 50), FP32, True, {"add_input": True}, "fused_kernel"),
-        ((150,), (3, 1, 70), FP32, False, {"activation": "relu"}, "fused_kernel"),
-        ((150,), (24, 70, 1), FP32, True, {"activation": "relu", "eps": 0.0}, "fused_kernel"),
         ((150,), (200, 70, 200), BF16, True, {"add_input": True}, "fused_kernel"),
         ((150,), (64, 70, 130), FP16, False, {}, "fused_kernel"),
-        ((150,), (130, 70, 130), FP32, False, {"add_input": True, "activation": "relu"}, "down_kernel"),
-        ((150,), (40, 70, 300), BF16, True, {}, "down_kernel"),
-        ((150,), (300, 70, 40), FP32, True, {"autocast": BF16}, "down_kernel"),
+        ((70,), (130, 70, 130), FP32, False, {"add_input": True, "activation": "relu"}, "down_kernel"),
+        ((70,), (40, 70, 300), BF16, True, {}, "down_kernel"),
+        ((70,), (300, 70, 40), FP32, True, {"autocast": BF16}, "down_kernel"),
     ],
 )
 def test_results_and_gradients(device, leading, widths, dtype, gated, options, kernel):
@@ -49,6 +48,16 @@ def test_results_and_gradients(device, leading, widths, dtype, gated, options, k
     assert_right(
         tensors, dy, mask=torch.rand(leading, device=device) > 0.2, kernels=[kernel, "hidden_kernel"], **options
     )
+
+
+@pytest.mark.parametrize(("widths", "gated"), [((3, 1, 70), False), ((24, 70, 1), True)])
+def test_one_hidden_unit_or_output_channel(device, widths, gated):
+    """Eager's error in a gradient of one element can be nearly zero by chance, so it is no yardstick here."""
+    tensors, dy = draw((150,), widths, device, gated=gated), torch.randn(150, widths[2], device=device)
+    options = {"mask": torch.rand(150, device=device) > 0.2, "activation": "relu", "eps": 0.0}
+    exact = step(definition, {name: tensor.double() for name, tensor in tensors.items()}, dy, **options)
+    for name, result in step(ours, tensors, dy, **options).items():
+        assert relative_error(result, exact[name]) < 1e-5, name
 
 
 def test_a_width_of_one_leaves_the_norms_bias(device):

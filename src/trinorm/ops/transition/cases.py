@@ -50,7 +50,8 @@ def _examples(on_gpu: bool) -> Iterator[Case]:
 
 def _usual(widths: Sequence[int] | None, dtype: torch.dtype | None) -> Iterator[Case]:
     for width in widths or (64, 128, 256, 384):
-        for rows in (FEW_ROWS // 4, _many_rows(4 * width)):
+        # A kernel with one configuration for all row counts is tuned on the first.
+        for rows in (_many_rows(4 * width), FEW_ROWS // 4):
             yield case(rows, (width, 4 * width, width), dtype or bfloat16)
 
 
