@@ -29,7 +29,7 @@ def pair(device):
     def build(module):
         module = randomized(module).to(device).eval()
         patched, report = with_patched_copy(module)
-        assert report.switched and not report.skipped, report
+        assert "" in report.switched and not report.skipped, report
         return patched, module
 
     return build

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from support.folding import boltz_update, load
+from support.folding import boltz_attention, boltz_transition, boltz_update, load
 from support.patching import Block, assert_same, ours, output_and_gradients, randomized
 from torch import nn
 
@@ -13,6 +13,8 @@ import trinorm
 # The module, its children with adapters, its operation, and flags with which its own forward would skip them.
 MODULES = {
     "update": (boltz_update, ["p_in", "g_out"], "triangle", {"use_kernels": True}),
+    "attention": (boltz_attention, ["linear", "linear_v"], "triangle_attention", {"use_kernels": True}),
+    "transition": (boltz_transition, ["fc1", "fc3"], "transition", {"chunk_size": 4}),
 }
 
 
@@ -41,8 +43,8 @@ def adapted(request, case, device):
 
 
 @pytest.fixture
-def inputs(z, mask):
-    return z, mask
+def inputs(case, z, mask):
+    return (z,) if case[2] == "transition" else (z, mask)
 
 
 def test_lora_stays_fused(adapted, case, inputs):

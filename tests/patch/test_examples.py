@@ -1,4 +1,4 @@
-"""The examples that the docs point to, and the benchmark suite."""
+"""The examples that the docs point to, and the benchmark suites."""
 
 import runpy
 from pathlib import Path
@@ -15,7 +15,7 @@ def test_boltz_example(capsys):
     pytest.importorskip("boltz")
     runpy.run_path(str(EXAMPLES / "patch_boltz.py"))
     *_, counts, difference = capsys.readouterr().out.splitlines()
-    assert counts == "10 switched, 0 skipped"
+    assert counts == "12 switched, 0 skipped"
     assert float(difference.split()[-1]) < 2e-2
 
 
@@ -30,9 +30,9 @@ def test_transformers_example(capsys):
     assert text.startswith("The capital of France is Paris")
 
 
-def test_the_models_suite_passes_its_own_checks(device):
-    pytest.importorskip("boltz")
-    pytest.importorskip("transformers")
-    rows = [measure(case, device) for case in load_suite("models").cases("tiny")]
-    assert [(row.cells[0].status, row.cells[0].note) for row in rows] == [("ok", "")] * 4
+@pytest.mark.parametrize("suite, package", [("models", "transformers"), ("layer", "boltz")])
+def test_the_suites_pass_their_own_checks(suite, package, device):
+    pytest.importorskip(package)
+    rows = [measure(case, device) for case in load_suite(suite).cases("tiny")]
+    assert {(cell.status, cell.note) for row in rows for cell in row.cells[:2]} == {("ok", "")}
     assert all(max(row.cell("trinorm").errors.values()) > 0 for row in rows)

@@ -53,6 +53,17 @@ def test_a_training_step_with_query_and_key_norms(transformers, device, family):
     assert_same(*({name: p.grad for name, p in each.named_parameters()} for each in (patched, model)), 1e-4)
 
 
+def test_a_llama_norm_trains_on_features_made_in_inference_mode(transformers, device):
+    llama = importlib.import_module("transformers.models.llama.modeling_llama")
+    patched, _ = with_patched_copy(norm := randomized(llama.LlamaRMSNorm(WIDTH)).to(device))
+    with torch.inference_mode():
+        features = torch.randn(4, WIDTH, device=device)
+    with kernels("norm"):
+        for each in (patched, norm):
+            each(features).sin().sum().backward()
+    assert_same(patched.weight.grad, norm.weight.grad)
+
+
 @pytest.mark.parametrize("offloaded", ["cpu", "disk"])
 def test_a_model_loaded_with_a_device_map(transformers, device, tmp_path, offloaded):
     pytest.importorskip("accelerate")

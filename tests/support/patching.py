@@ -33,12 +33,15 @@ def kernels(*operations):
     with mock.patch.dict(os.environ, TRINORM_BACKEND="triton"), recording() as records:
         yield
     places = {tuple(launch.kernel.fn.__module__.split(".")[1:3]) for launch, _ in records}
-    assert {name.removesuffix("_multiply") for folder, name in places if folder == "ops"} == set(operations)
+    names = {"triangle_multiply": "triangle", "attention": "triangle_attention"}
+    assert {names.get(name, name) for folder, name in places if folder == "ops"} == set(operations)
 
 
 _CALLERS = {
     "norm": ("norm", "layer_norm", "rms_norm"),
     "triangle": ("triangle_multiply", "triangle_multiply"),
+    "triangle_attention": ("triangle_attention", "triangle_attention"),
+    "transition": ("transition", "transition"),
 }
 
 

@@ -109,10 +109,10 @@ class Draw:
         return torch.randint(limit, shape, dtype=dtype, device=self.device, generator=self.generator)
 
 
-def compiled(function: Callable[..., Any], *, fullgraph: bool = True) -> Callable[..., Any]:
-    """`torch.compile`, specialized for each shape."""
+def compiled(function: Callable[..., Any], *, fullgraph: bool = True, **options: Any) -> Callable[..., Any]:
+    """`torch.compile`, specialized for each shape. The options are Inductor's."""
     from torch._dynamo import config
 
     # Past the default of eight shapes, the compiler gives up.
     config.recompile_limit = config.accumulated_recompile_limit = 1024
-    return torch.compile(function, dynamic=False, fullgraph=fullgraph)
+    return torch.compile(function, dynamic=False, fullgraph=fullgraph, options=options or None)

@@ -1,57 +1,22 @@
-"""Real models with random weights, patched and not: a Boltz Pairformer layer and a small Llama."""
+"""A small Llama with random weights, patched and not."""
 
 import copy
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from importlib.util import find_spec
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 import trinorm
-from trinorm.bench.case import Call, Case, Contest, Draw, Scale, Suite, compiled, relative_error
-from trinorm.bench.report import Row
+from trinorm.bench.case import Call, Case, Contest, Draw, Scale, Suite, relative_error
 
 Results = Mapping[str, Tensor]
 
 # The widths of Llama 3.2 1B. A small vocabulary keeps the layers' share of the time as it is at full depth.
 _LLAMA = {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 32, "num_key_value_heads": 8}
 _TINY_LLAMA = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2}
-_PACKAGES = {"boltz": "Boltz cases need boltz", "transformers": "Llama cases need transformers"}
-
-
-def _pairformer(device: torch.device, *, length: int, width: int, training: bool, compiles: bool) -> Contest:
-    from boltz.model.layers.pairformer import PairformerNoSeqLayer
-
-    draw = Draw(device)
-    # Boltz draws and applies its dropout masks at any rate, so a rate of zero takes the same time.
-    layer = _randomized(PairformerNoSeqLayer(width, dropout=0.0).to(device), draw).train(training)
-    z = draw.normal(1, length, length, width).requires_grad_(training)
-    upstream = draw.normal(*z.shape) if training else None
-    mask = torch.ones(1, length, length, device=device)
-    with_cuequivariance = device.type == "cuda" and find_spec("cuequivariance_ops_torch") is not None
-
-    def step(model: Callable[..., Tensor], parameters: Sequence[Tensor], autocast: bool, **flags: Any) -> Any:
-        with torch.set_grad_enabled(training), torch.autocast(device.type, torch.bfloat16, enabled=autocast):
-            y = model(z, mask, **flags)
-        return torch.autograd.grad(y, [z, *parameters], upstream) if training else y
-
-    def contender(patched: bool) -> Call:
-        model = _copy(layer, patched)
-        # Boltz keeps cuEquivariance's kernels out of the compiler's graph.
-        run = compiled(model, fullgraph=False) if compiles else model
-        flags = {"use_kernels": True} if with_cuequivariance else {"chunk_size_tri_attn": None if training else 64}
-        return partial(step, run, list(model.parameters()), True, **flags)
-
-    def named(result: Any) -> Results:
-        # The residual connection would hide an error in the layer's own part.
-        return {"dz": result[0] - upstream, "dw": _joined(result[1:])} if training else {"update": result - z}
-
-    exact = partial(step, layer, list(layer.parameters()), False, chunk_size_tri_attn=None if training else 64)
-    peer = "torch.compile" if compiles else "cuEquivariance" if with_cuequivariance else "eager"
-    return _contest({"trinorm": partial(contender, True), peer: partial(contender, False)}, exact, named)
 
 
 def _llama(device: torch.device, sizes: Mapping[str, int], draw: Draw) -> Any:
@@ -60,7 +25,7 @@ def _llama(device: torch.device, sizes: Mapping[str, int], draw: Draw) -> Any:
     config: Any = {**sizes, "num_hidden_layers": 4, "vocab_size": sizes["intermediate_size"]}
     with torch.random.fork_rng([device] if device.type == "cuda" else []), device:
         model: nn.Module = LlamaForCausalLM(LlamaConfig(**config))
-    return _randomized(model, draw).bfloat16()
+    return randomized(model, draw).bfloat16()
 
 
 def _llama_training(device: torch.device, *, sizes: Mapping[str, int], length: int, compiles: bool) -> Contest:
@@ -80,10 +45,12 @@ def _llama_training(device: torch.device, *, sizes: Mapping[str, int], length: i
 
     def named(gradients: Sequence[Tensor]) -> Results:
         # The embedding's gradient has come through every layer.
-        return {"embedding": gradients[0], "norms": _joined([each for each in gradients if each.dim() == 1])}
+        return {"embedding": gradients[0], "norms": joined([each for each in gradients if each.dim() == 1])}
 
     names = ("trinorm", "torch.compile") if compiles else ("trinorm", "eager", "Liger")
-    return _contest({name: partial(contender, name) for name in names}, lambda: step(_copy(llama).float()), named)
+    return judged_in_float32(
+        {name: partial(contender, name) for name in names}, lambda: step(_copy(llama).float()), named
+    )
 
 
 def _llama_decoding(device: torch.device, *, sizes: Mapping[str, int], length: int) -> Contest:
@@ -108,10 +75,12 @@ def _llama_decoding(device: torch.device, *, sizes: Mapping[str, int], length: i
         "eager": lambda: decoder(llama),
         "Liger": lambda: decoder(_with_liger(llama)),
     }
-    return _contest(contenders, lambda: decoder(_copy(llama).float())(), lambda logits: {"logits": logits})
+    return judged_in_float32(contenders, lambda: decoder(_copy(llama).float())(), lambda logits: {"logits": logits})
 
 
-def _contest(contenders: Mapping[str, Callable[[], Call]], exact: Call, named: Callable[[Any], Results]) -> Contest:
+def judged_in_float32(
+    contenders: Mapping[str, Callable[[], Call]], exact: Call, named: Callable[[Any], Results]
+) -> Contest:
     """Results are judged against the unpatched model in float32: these models do not run in float64."""
     expected = functools.cache(lambda: named(exact()))
 
@@ -122,8 +91,8 @@ def _contest(contenders: Mapping[str, Callable[[], Call]], exact: Call, named: C
 
 
 @torch.no_grad()
-def _randomized(model: nn.Module, draw: Draw) -> nn.Module:
-    """Boltz's output projections start at zero, where any kernel would pass."""
+def randomized(model: nn.Module, draw: Draw) -> nn.Module:
+    """Norms start as ones and zeros, and Boltz's output projections as zeros, where any kernel would pass."""
     for name, parameter in model.named_parameters():
         values = draw.normal(*parameter.shape)
         is_matrix = parameter.dim() == 2
@@ -150,31 +119,17 @@ def _with_liger(llama: nn.Module) -> Any:
     return model
 
 
-def _joined(tensors: Sequence[Tensor]) -> Tensor:
+def joined(tensors: Sequence[Tensor]) -> Tensor:
     return torch.cat([tensor.flatten() for tensor in tensors])
 
 
 def _cases(scale: Scale) -> Iterator[Case]:
-    tiny, full = scale == "tiny", scale == "full"
     case = partial(Case, clocks=("wall",))
-    # With neither package there is nothing to measure, and the run should fail with their names.
-    packages = [package for package in _PACKAGES if find_spec(package)] or list(_PACKAGES)
-    if "boltz" in packages:
-        crop, width = (8, 16) if tiny else (384, 128)
-        variants = [(crop, False, False), (1024, False, False), (crop, True, False), (crop, False, True)]
-        for length, training, compiles in variants if full else variants[::2]:
-            name = f"Boltz layer, N = {length}, {'training' if training else 'inference'}{', compiled' * compiles}"
-            yield case(name, partial(_pairformer, length=length, width=width, training=training, compiles=compiles))
-    if "transformers" in packages:
-        sizes, length = (_TINY_LLAMA, 8) if tiny else (_LLAMA, 2048)
-        for compiles in (False, True) if full else (False,):
-            name = f"Llama, 4 × {length} tokens, training{', compiled' * compiles}"
-            yield case(name, partial(_llama_training, sizes=sizes, length=length, compiles=compiles))
-        yield case("Llama, decoding one token", partial(_llama_decoding, sizes=sizes, length=length // 8))
+    sizes, length = (_TINY_LLAMA, 8) if scale == "tiny" else (_LLAMA, 2048)
+    for compiles in (False, True) if scale == "full" else (False,):
+        name = f"Llama, 4 × {length} tokens, training{', compiled' * compiles}"
+        yield case(name, partial(_llama_training, sizes=sizes, length=length, compiles=compiles))
+    yield case("Llama, decoding one token", partial(_llama_decoding, sizes=sizes, length=length // 8))
 
 
-def _summary(rows: Sequence[Row]) -> Iterator[str]:
-    yield from (f"The {need}, which is not installed." for package, need in _PACKAGES.items() if not find_spec(package))
-
-
-SUITE = Suite("Patched models", _cases, _summary, plots=())
+SUITE = Suite("A patched language model", _cases, plots=())

@@ -15,6 +15,7 @@ SUITES = (
     "norm",
     "widths",
     "models",
+    "layer",
     "prediction",
     "diffusion",
     "sharded",

@@ -18,13 +18,9 @@ def has_global_hooks() -> bool:
 
 def is_intercepted(module: nn.Module, device: torch.device | None = None) -> bool:
     """Whether a call with inputs on `device`, or wherever the module wants them, does more than its class's forward."""
-    return (
-        len(module._forward_hooks) > 0
-        or len(module._forward_pre_hooks) > 0
-        or len(module._backward_hooks) > 0
-        or len(module._backward_pre_hooks) > 0
-        or ("forward" in module.__dict__ and (torch.compiler.is_compiling() or not _forward_is_idle(module, device)))
-    )
+    if module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
+        return True
+    return "forward" in module.__dict__ and (torch.compiler.is_compiling() or not _forward_is_idle(module, device))
 
 
 def is_own_forward(module: nn.Module, function: Any) -> bool:

@@ -160,33 +160,33 @@ class LayersRecipe(Recipe):
         return dict(zip(self.signature.inputs, (x, mask), strict=False))
 
     def _fits(self, x: Tensor, mask: Tensor | None) -> bool:
-        whole = 2 if self.takes_pairs else 0
-        if x.dim() <= whole or x.shape[-1] != self.width or (whole and x.shape[-3] != x.shape[-2]):
+        shape, whole = tuple(x.shape), 2 if self.takes_pairs else 0
+        if len(shape) <= whole or shape[-1] != self.width or (whole and shape[-3] != shape[-2]):
             return False
-        if mask is None:
+        if mask is None or (given := tuple(mask.shape)) == shape[:-1]:
             return True
-        if not whole <= mask.dim() < x.dim() or (whole and mask.shape[-2:] != x.shape[-3:-1]):
+        if not whole <= len(given) < len(shape) or (whole and given[-2:] != shape[-3:-1]):
             return False
-        sizes = x.shape[x.dim() - 1 - mask.dim() : -1]
-        return all(size == 1 or size == full for size, full in zip(mask.shape, sizes, strict=True))
+        sizes = shape[len(shape) - 1 - len(given) : -1]
+        return all(size == 1 or size == full for size, full in zip(given, sizes, strict=True))
 
 
 def gather(parts: Mapping[str, Any], sources: Iterable[Source]) -> tuple[dict[str, Tensor], list[Any]] | str:
     """The weights and biases by role, adapters included, and the dtypes they are stored in. Or why there are none."""
     weights: dict[str, Tensor] = {}
     dtypes = []
-    for source in sources:
-        layer = unadapted(parts[source.path])
-        weight, bias = _held(layer, source.weight), _held(layer, source.bias)
+    for path, weight_name, bias_name, roles in sources:
+        layer = unadapted(part := parts[path])
+        weight, bias = _held(layer, weight_name), _held(layer, bias_name)
         if weight is None or type(weight) not in PLAIN_TYPES or type(bias) not in PLAIN_TYPES:
             return NOT_PLAIN
         dtypes += [weight.dtype, None if bias is None else bias.dtype]
-        if layer is not parts[source.path]:
-            adapted = with_adapters(parts[source.path], weight, bias)
+        if layer is not part:
+            adapted = with_adapters(part, weight, bias)
             if isinstance(adapted, str):
-                return f"its child {source.path} {adapted}"
+                return f"its child {path} {adapted}"
             weight, bias = adapted
-        _deal(weights, source.roles, weight, bias)
+        _deal(weights, roles, weight, bias)
     return weights, dtypes
 
 
@@ -199,10 +199,14 @@ def _held(layer: nn.Module, name: str | None) -> Any:
 
 
 def _deal(weights: dict[str, Tensor], roles: tuple[str, ...], weight: Tensor, bias: Tensor | None) -> None:
-    for suffix, tensor in (("_weight", weight), ("_bias", bias)):
-        if tensor is not None:
-            for role, block in zip(roles, tensor.chunk(len(roles)) if len(roles) > 1 else (tensor,), strict=True):
-                weights[role + suffix] = block
+    if len(roles) == 1:
+        weights[roles[0] + "_weight"] = weight
+        if bias is not None:
+            weights[roles[0] + "_bias"] = bias
+        return
+    biases = [None] * len(roles) if bias is None else bias.chunk(len(roles))
+    for role, *blocks in zip(roles, weight.chunk(len(roles)), biases, strict=True):
+        _deal(weights, (role,), *blocks)
 
 
 def _mixing_dtypes(x: Any) -> contextlib.AbstractContextManager[Any]:

@@ -85,7 +85,8 @@ class Probe:
             for part in twin.modules():
                 part.training = training
             if calls_children:
-                exact = rounded = self._results(definition, twin, inputs)
+                exact = self._results(definition, twin, inputs)
+                rounded = self._results(definition, twin, self._nudged(inputs))
             elif training:
                 exact = self._results(definition, _widened(twin), inputs, torch.float64)
                 rounded = self._results(definition, twin, inputs)
@@ -117,6 +118,13 @@ class Probe:
     def random_state(self) -> Tensor:
         on_gpu = [torch.cuda.get_rng_state(self.device)] if self.device.type == "cuda" else []
         return torch.cat([torch.get_rng_state(), *on_gpu])
+
+    def _nudged(self, inputs: Inputs) -> Inputs:
+        """Changed in the last bits, which makes every later product round otherwise."""
+        return {
+            name: value * (1 + 1e-6 * self.normal(*value.shape)) if getattr(value, "requires_grad", False) else value
+            for name, value in inputs.items()
+        }
 
     def _results(
         self, function: Definition, module: nn.Module, inputs: Inputs, dtype: torch.dtype = torch.float32
