@@ -40,7 +40,7 @@ class Subject:
 
     def results(self, training=True, call=None, **changes):
         """By name: the outputs, and in training the gradients too."""
-        call = call or self.call
+        call, training = call or self.call, training and self.operation.trains
         return evaluate(self.operation, self.inputs | changes, self.options, training, lambda given, _: call(*given))
 
     def fused(self, *arguments, **changes):
@@ -54,7 +54,8 @@ class Subject:
 
     def assert_near(self, actual, training=True, **changes):
         """Within what rounding allows, for results that may come from other kernels or none."""
-        exact = evaluate(self.operation, *widened(self.inputs | changes, self.options, torch.float64), training)
+        wide = widened(self.inputs | changes, self.options, torch.float64)
+        exact = evaluate(self.operation, *wide, training and self.operation.trains)
         index, error = worst_error([actual[name] for name in exact], [each.float() for each in exact.values()])
         assert error < 2e-2, list(exact)[index]
 
@@ -70,25 +71,29 @@ def subject(request):
     return Subject(request.param, next(iter(request.param.cases.examples(ON_GPU))))
 
 
-CASES = {
-    f"{operation.name}-{index}": (operation, case)
+with_a_backward_pass = pytest.mark.parametrize(
+    "subject", [each for each in OPERATIONS if each.trains], ids=lambda operation: operation.name, indirect=True
+)
+
+CASES = [
+    pytest.param((operation, case), training, id=f"{operation.name}-{index}-{'training' if training else 'inference'}")
     for operation in OPERATIONS
     for index, case in enumerate(operation.cases.examples(ON_GPU))
-}
+    for training in ((False, True) if operation.trains else (False,))
+]
 
 
 @pytest.mark.parametrize("backend", ["auto", pytest.param("triton", marks=pytest.mark.hopper)])
-@pytest.mark.parametrize("training", [False, True], ids=["inference", "training"])
-@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+@pytest.mark.parametrize("case, training", CASES)
 def test_values_and_gradients_against_float64(case, training, backend, monkeypatch):
     monkeypatch.setenv("TRINORM_BACKEND", backend)
     subject = Subject(*case)
     operation, inputs, options = subject.operation, subject.inputs, subject.options
     with collecting_routes() as routes:
         ours = subject.fused(training)
-    planned = [next(plans_of(Rehearsal(*case, each), device_facts(DEVICE))).backend for each in (False, True)]
-    assert [route.backend for route in routes[-1 - training :]] == [
-        best if backend == "auto" else backend for best in planned[: 1 + training]
+    passes = [Rehearsal(*case, is_backward) for is_backward in (False, True)[: 1 + training]]
+    assert [route.backend for route in routes[-len(passes) :]] == [
+        next(plans_of(each, device_facts(DEVICE))).backend if backend == "auto" else backend for each in passes
     ]
     plain = evaluate(operation, inputs, options, training)
     exact = evaluate(operation, *widened(inputs, options, torch.float64), training)
@@ -129,6 +134,7 @@ def test_the_lazy_negative_bit(subject):
     assert_same(subject.fused(**negated), subject.results())
 
 
+@with_a_backward_pass
 def test_nothing_is_assumed_about_a_saved_tensors_layout(subject):
     with torch.autograd.graph.saved_tensors_hooks(reversed_in_memory, lambda tensor: tensor):
         results = subject.fused()
@@ -136,6 +142,7 @@ def test_nothing_is_assumed_about_a_saved_tensors_layout(subject):
 
 
 @pytest.mark.parametrize("part", [0, 1], ids=["at its start", "past its start"])
+@with_a_backward_pass
 def test_a_gradient_of_zeros_that_has_no_memory(subject, part):
     leaf = subject.inputs[subject.first].requires_grad_()
     with recording() as records:
@@ -146,6 +153,7 @@ def test_a_gradient_of_zeros_that_has_no_memory(subject, part):
     assert not leaf.grad.any()
 
 
+@with_a_backward_pass
 def test_inputs_made_under_inference_mode_can_train_the_rest(subject):
     with torch.inference_mode():
         frozen = subject.inputs[subject.first].clone()
@@ -170,6 +178,7 @@ def test_nothing_is_kept_of_a_tensor_or_its_values(subject):
     assert not any(reference() for reference in references)
 
 
+@with_a_backward_pass
 def test_a_loss_that_outlives_its_backward_pass_holds_no_buffer(subject):
     subject.inputs[subject.first].requires_grad_()
     with recording() as records:
@@ -200,6 +209,7 @@ def test_in_place_gives_the_same_bits(subject):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
+@with_a_backward_pass
 def test_activation_checkpointing(subject, reentrant):
     def gradient(call):
         leaf = subject.inputs[subject.first].detach().requires_grad_()
@@ -212,12 +222,14 @@ def test_activation_checkpointing(subject, reentrant):
     assert_same(gradient(lambda leaf: checkpoint(call, leaf, use_reentrant=reentrant)), gradient(call))
 
 
+@with_a_backward_pass
 def test_a_first_checkpointed_step_where_no_kernel_can_be_built(subject, monkeypatch):
     refuse_to_build(monkeypatch, lambda launch: True, "no C compiler")
     with pytest.warns(RuntimeWarning, match="no C compiler"):
         subject.assert_near(subject.results(call=lambda *given: checkpoint(subject.call, *given, use_reentrant=False)))
 
 
+@with_a_backward_pass
 def test_a_backward_kernel_that_cannot_be_built_gives_way(subject, monkeypatch):
     def call(*tensors):
         outputs = subject.call(*tensors)
@@ -279,7 +291,7 @@ def test_opcheck(subject, monkeypatch):
         torch.library.opcheck(overwrite, (*tensors.values(), *subject.options))
     leaves = [t.requires_grad_() if is_trainable(subject, name) else t for name, t in subject.inputs.items()]
     forward = getattr(torch.ops.trinorm, f"{operation.name}_forward").default
-    torch.library.opcheck(forward, (*leaves, *subject.options, True))
+    torch.library.opcheck(forward, (*leaves, *subject.options, operation.trains))
 
 
 def test_a_subclass_keeps_its_type(subject):
@@ -311,11 +323,11 @@ def test_a_bad_tensor_is_named_before_any_launch(subject, cause):
 @pytest.mark.gpu
 def test_a_cuda_graph_replays_on_new_values(subject):
     graph = torch.cuda.CUDAGraph()
-    leaf = subject.inputs[subject.first].requires_grad_()
+    leaf = subject.inputs[subject.first].requires_grad_(subject.operation.trains)
 
     def step():
         y = subject.call(*subject.inputs.values())[0]
-        return y.detach(), torch.autograd.grad(y, leaf, y.detach())
+        return y.detach(), torch.autograd.grad(y, leaf, y.detach()) if leaf.requires_grad else ()
 
     with capturable_stream():
         step()

@@ -85,7 +85,7 @@ def test_it_needs_a_gpu(trinorm, toy, no_gpu):
     ],
 )
 def test_the_first_releases_names_select_its_kernels(name, kernels, monkeypatch):
-    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    monkeypatch.setattr("trinorm.runtime.backend.is_interpreting", lambda: False)
     selected = {bucket.tunable.name for bucket in tune._select(name, [128], (), TARGETS["sm_90"])}
     assert kernels <= selected
     assert all(kernel.startswith(name) for kernel in selected)

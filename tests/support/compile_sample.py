@@ -13,8 +13,7 @@ import triton
 
 from support.targets import TARGETS, cuobjdump, spilled_bytes
 from trinorm.ops.registry import OPERATIONS
-from trinorm.runtime.rehearsal import Rehearsal
-from trinorm.tuning.buckets import plans_of, usual_rehearsals
+from trinorm.tuning.buckets import both_passes, plans_of, usual_rehearsals
 from trinorm.tuning.compile_worker import CompileOnlyDriver
 
 TUNED_ARCH = "sm_90"
@@ -34,8 +33,7 @@ def variants(rehearsals, facts):
 def sample(facts, chance):
     """Each launch with its kernel's name, and whether it must not spill."""
     cases = [(operation, case) for operation in OPERATIONS for case in operation.cases.examples(True)]
-    rehearsals = [Rehearsal(*case, is_backward) for case in cases for is_backward in (False, True)]
-    unusual = variants(rehearsals + usual_rehearsals(OPERATIONS, *chance.choice(AWKWARD)), facts)
+    unusual = variants(both_passes(cases) + usual_rehearsals(OPERATIONS, *chance.choice(AWKWARD)), facts)
     usual = variants(usual_rehearsals(OPERATIONS), facts) if facts.arch == TUNED_ARCH else {}
     for name, launches in usual.items():
         yield name, chance.choice(launches), True

@@ -21,7 +21,8 @@ H100 = TARGETS["sm_90"]
 
 @pytest.fixture(autouse=True)
 def compiling(monkeypatch):
-    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    """The variable itself stays, or a kernel that is first imported here could never be interpreted."""
+    monkeypatch.setattr("trinorm.runtime.backend.is_interpreting", lambda: False)
 
 
 @functools.cache

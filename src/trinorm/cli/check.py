@@ -36,7 +36,11 @@ def check(as_json: AsJson = False) -> None:
         sources = read_sources(settings, gpu) if gpu else []
         device = gpu.device if gpu else torch.device("cpu")
         cases = [(each, case) for each in OPERATIONS for case in each.cases.examples(gpu is not None) if case.name]
-        results = [_examine(*case, device, training) for case in cases for training in (False, True)]
+        results = [
+            _examine(operation, case, device, training)
+            for operation, case in cases
+            for training in ((False, True) if operation.trains else (False,))
+        ]
     report = {
         "versions": _versions(),
         "gpu": fields_of(Gpu.of(gpu)) if gpu else None,

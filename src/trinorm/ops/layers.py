@@ -33,8 +33,8 @@ def layer_norm(x: Tensor, weights: Tensors, layer: str, eps: float, dtype: torch
 
 
 def linear(x: Tensor, weights: Tensors, layer: str) -> Tensor:
-    """With LAYER_weight and LAYER_bias in `x`'s dtype."""
-    weight, bias = weights[f"{layer}_weight"].to(x.dtype), _cast(weights[f"{layer}_bias"], x.dtype)
+    """With LAYER_weight and any LAYER_bias in `x`'s dtype."""
+    weight, bias = weights[f"{layer}_weight"].to(x.dtype), _cast(weights.get(f"{layer}_bias"), x.dtype)
     if x.dtype == torch.float16 and x.is_cuda and (torch.compiler.is_compiling() or not cublas_keeps_to("float16")):
         return F.linear(x.float(), weight.float(), _cast(bias, torch.float32)).to(x.dtype)
     return F.linear(x, weight, bias)

@@ -79,6 +79,11 @@ class Operation:
     # What to try when memory runs out.
     remedy: str = ""
 
+    @property
+    def trains(self) -> bool:
+        """Whether it has a backward pass of its own."""
+        return self.constants != self.inputs
+
     def settle(self, inputs: Tensors, autocast: torch.dtype | None, arguments: tuple[Any, ...]) -> Any:
         return arguments if isinstance(arguments, self.options) else self.check(inputs, autocast, *arguments)
 

@@ -9,7 +9,7 @@ import torch
 from trinorm.runtime.backend import BACKENDS, CannotServe, device_obstacle, requested_backend
 from trinorm.runtime.device import DeviceFacts
 from trinorm.runtime.launch import Launch
-from trinorm.runtime.operation import Operation
+from trinorm.runtime.operation import Case, Operation
 from trinorm.runtime.plans import Call, Plan
 from trinorm.runtime.rehearsal import Rehearsal
 from trinorm.tuning.search import Trial
@@ -46,8 +46,12 @@ class Bucket:
 def usual_rehearsals(
     operations: Iterable[Operation], widths: Sequence[int] | None = None, dtype: torch.dtype | None = None
 ) -> list[Rehearsal]:
-    cases = [(operation, case) for operation in operations for case in operation.cases.usual(widths, dtype)]
-    return [Rehearsal(operation, case, is_backward) for is_backward in (False, True) for operation, case in cases]
+    return both_passes([(operation, case) for operation in operations for case in operation.cases.usual(widths, dtype)])
+
+
+def both_passes(cases: Sequence[tuple[Operation, Case]]) -> list[Rehearsal]:
+    forward = [Rehearsal(operation, case, False) for operation, case in cases]
+    return forward + [Rehearsal(operation, case, True) for operation, case in cases if operation.trains]
 
 
 def plans_of(rehearsal: Rehearsal, facts: DeviceFacts, backends: Sequence[str] = BACKENDS) -> Iterator[Plan]:

@@ -1,0 +1,76 @@
+"""What the contract test's cases leave out: broadcasting, the range of split operands, and training."""
+
+import pytest
+import torch
+from support.accuracy import assert_as_accurate
+
+from trinorm.ops.single_layer import cases, reference
+from trinorm.ops.single_layer.api import SINGLE_LAYER, single_layer
+from trinorm.runtime.launch import recording
+from trinorm.runtime.rehearsal import draw, relative_error, widened
+
+OPTIONS = reference.Options(1, 1e-5, "ieee", torch.float32)
+
+
+def fused(inputs, kernel="project_kernel"):
+    with recording() as records:
+        y = single_layer(inputs, heads=1, eps=1e-5, precision="ieee")
+    assert kernel in {launch.name for launch, _ in records}
+    return y
+
+
+def exact(inputs):
+    return reference.single_layer(*widened(inputs, OPTIONS, torch.float64))["y"]
+
+
+def layer(device, rows=(1, 3), **keywords):
+    return draw(SINGLE_LAYER, cases.case(rows, 16, 1, condition=8, **keywords), device)
+
+
+@pytest.mark.parametrize("shared", [(2, 1, 2), (1, 2, 1)], ids=str)
+def test_any_leading_dimensions_may_be_shared(shared, device):
+    inputs = layer(device, (2, 2, 2, 3))
+    inputs |= {
+        name: torch.randn(*shared, 3, *end, device=device) for name, end in (("condition", [8]), ("pair", [3, 1]))
+    }
+    inputs["update_mask"] = torch.tensor([True, False, True], device=device)
+    assert_as_accurate(fused(inputs), reference.single_layer(inputs, OPTIONS)["y"], exact(inputs))
+
+
+def test_split_operands_have_the_range_of_fp32(device):
+    """Each row and each output channel has a scale of its own, far outside that of fp16."""
+    inputs = draw(SINGLE_LAYER, cases.case((3, 2), 16, 1), device)
+    rows, channels = (torch.logspace(-12, 12, count, device=device) for count in (3, 16))
+    inputs["x"] *= rows[:, None, None]
+    inputs["out_weight"] *= channels[:, None]
+    for name in ("key_weight", "gate_weight"):
+        inputs[name].zero_()
+    scales = (rows[:, None, None] * channels).double()
+    assert relative_error(fused(inputs) / scales, exact(inputs) / scales) < 1e-6
+
+
+def test_a_nan_stays_in_its_own_sample(device):
+    inputs = layer(device, (2, 3))
+    inputs["x"][1, 0, 0] = torch.nan
+    inputs["mask"].fill_(1)
+    y = fused(inputs)
+    assert y[0].isfinite().all() and y[1].isnan().all()
+
+
+def test_training_runs_on_the_kernels_of_attention(device):
+    inputs = layer(device, (1, 2, 3), optional=["third_weight"])
+    leaves = [tensor.requires_grad_() for name, tensor in inputs.items() if tensor is not None and name != "mask"]
+    upstream = torch.randn_like(inputs["x"])
+
+    def gradients(y):
+        return torch.cat([each.flatten() for each in torch.autograd.grad(y, leaves, upstream.to(y.dtype))])
+
+    assert relative_error(gradients(fused(inputs, "attention_kernel")), gradients(exact(inputs))) < 2e-6
+
+
+@pytest.mark.parametrize(
+    "name, shape", [("pair", (1, 3, 4, 1)), ("pair", (1, 3, 3, 2)), ("condition", (2, 3, 8)), ("keys", (1, 3, 5))]
+)
+def test_a_wrong_shape_is_named(name, shape, device):
+    with pytest.raises(ValueError, match=f"^{name} has shape"):
+        fused(layer(device) | {name: torch.zeros(shape, device=device)})
