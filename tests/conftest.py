@@ -23,9 +23,12 @@ def pytest_runtest_setup(item):
 def isolated(monkeypatch, tmp_path_factory):
     """A fixed seed, and none of the developer's own settings or tuning tables."""
     torch.manual_seed(0)
-    for name in ("TRINORM_BACKEND", "TRINORM_TUNING", "TRINORM_IGNORE_CACHE"):
+    for name in ("TRINORM_BACKEND", "TRINORM_TUNING", "TRINORM_IGNORE_CACHE", "TRINORM_BATCH_INVARIANT"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("TRINORM_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "tuning-cache"))
+    # On a GPU, torch's kernels would serve nearly every norm that a test calls.
+    for limit in ("_MOST_WORK", "_MOST_WORK_WITH_GRADIENTS"):
+        monkeypatch.setattr(f"trinorm.ops.norm.small_calls.{limit}", 0)
     yield
     # They may hold what a test replaced.
     importlib.import_module("trinorm.runtime.cache").forget_plans()

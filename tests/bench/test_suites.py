@@ -56,7 +56,7 @@ def test_case_names_are_distinct(name):
 
 @pytest.mark.parametrize(
     "name",
-    ["triangle", "lengths", "gpumode", "training", "memory", "attention", "transition", "sharded", "norm", "widths"],
+    ["triangle", "lengths", "gpumode", "training", "memory", "attention", "transition", "sharded", "norm", "widths", "calls"],
 )
 def test_a_quick_run_without_a_gpu_saves_its_figures_and_says_what_they_are_not(name, bench, tmp_path):
     result = bench(name, "--quick", "--json", "figures.json", "--plot", "figures.png")

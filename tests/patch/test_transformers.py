@@ -120,15 +120,16 @@ def test_no_norm_class_is_wrong(transformers, device):
             outcomes[cls] = "skipped", report.skipped[""]
             continue
         outcomes[cls] = "switched", report.switched[""]
+        gate = [torch.randn_like(x)] if "gate" in report.switched[""] else []
         with torch.no_grad(), kernels("norm"):
-            assert_same(patched(x), norm(x))
+            assert_same(patched(x, *gate), norm(x, *gate))
         # Most classes are copies of a few, and the interpreter is slow.
         code = tuple(each.__code__.co_code for each in vars(cls).values() if inspect.isfunction(each))
         if code not in seen:
             seen.add(code)
-            assert_same(output_and_gradients(patched, x), output_and_gradients(norm, x))
+            assert_same(output_and_gradients(patched, x, *gate), output_and_gradients(norm, x, *gate))
             for dtype in (torch.float32, torch.bfloat16):
-                assert_same_in_bf16(patched.to(dtype), norm.to(dtype), x.bfloat16())
+                assert_same_in_bf16(patched.to(dtype), norm.to(dtype), *(each.bfloat16() for each in (x, *gate)))
 
     print(f"\ntransformers {transformers.__version__}: {len(outcomes)} classes")
     for (outcome, detail), count in collections.Counter(outcomes.values()).most_common():
@@ -137,16 +138,18 @@ def test_no_norm_class_is_wrong(transformers, device):
     assert by_name["LlamaRMSNorm"] == by_name["T5LayerNorm"] == by_name["Gemma3nRMSNorm"] == ("switched", "rms_norm")
     assert by_name["GemmaRMSNorm"] == by_name["Qwen3NextRMSNorm"] == ("switched", "rms_norm, 1 + weight")
     assert by_name["CohereLayerNorm"] == by_name["OlmoLayerNorm"] == ("switched", "layer_norm")
-    assert {by_name[name][0] for name in ("MambaRMSNormGated", "SqueezeBertLayerNorm", "NoNorm")} == {"skipped"}
+    assert by_name["MambaRMSNormGated"] == ("switched", "rms_norm, silu gate first")
+    assert by_name["Qwen3_5RMSNormGated"] == by_name["FalconH1RMSNormGated"] == ("switched", "rms_norm, silu gate last")
+    assert {by_name[name][0] for name in ("SqueezeBertLayerNorm", "NoNorm")} == {"skipped"}
 
 
-def assert_same_in_bf16(patched, norm, x):
+def assert_same_in_bf16(patched, norm, *inputs):
     with torch.no_grad():
         try:
-            expected = norm(x)
+            expected = norm(*inputs)
         except RuntimeError:
             return  # the class itself refuses this pair of dtypes
-        assert_same(patched(x), expected, 1e-2)
+        assert_same(patched(*inputs), expected, 1e-2)
 
 
 def test_one_class_is_judged_by_its_configuration(transformers):

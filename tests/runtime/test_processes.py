@@ -48,7 +48,7 @@ gc.collect()
 for rows in (16, 32, 48, 64):
     check(rows, False)
 """
-    run(script, TRITON_CACHE_DIR=str(tmp_path))
+    run(script, TRITON_CACHE_DIR=str(tmp_path), TRINORM_BACKEND="triton")
 
 
 def test_backward_on_a_new_thread_without_autograds_own():
@@ -82,7 +82,7 @@ finally:
 other.result()
 assert torch.randn(1000, device="cuda").std() > 0.8
 """
-    run(script, TRINORM_TUNING="ondemand", TRINORM_CACHE_DIR=str(tmp_path))
+    run(script, TRINORM_BACKEND="triton", TRINORM_TUNING="ondemand", TRINORM_CACHE_DIR=str(tmp_path))
     assert list(tmp_path.glob("*.json"))
 
 

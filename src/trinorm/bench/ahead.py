@@ -48,7 +48,7 @@ def _rehearse_in_processes(name: str, scale: Scale, device: torch.device, proces
     groups = -(-len(list(load_suite(name).cases(scale))) // _NEIGHBOURS)
     count = min(processes, groups)
     # Nothing that is tuned on a crowded card may be stored.
-    environment = os.environ | {"OMP_NUM_THREADS": "1", "TRINORM_TUNING": "off"}
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "TRINORM_TUNING": "off", "FLA_CACHE_RESULTS": "0"}
     with contextlib.ExitStack() as stack:
         workers = []
         for share in range(count):

@@ -12,7 +12,7 @@ from trinorm.bench.case import Call, Case, Contender, Contest, Rehearsed
 from trinorm.bench.limits import limit_time
 from trinorm.bench.report import Cell, Row
 from trinorm.bench.turns import Entrant, time_on_gpu, time_on_wall
-from trinorm.runtime.timing import capturable_stream, wall_time
+from trinorm.runtime.timing import capturable_stream, release_cached_memory, wall_time
 
 
 def measure(case: Case, device: torch.device, announce: Callable[[str], None] = lambda contender: None) -> Row:
@@ -24,7 +24,7 @@ def measure(case: Case, device: torch.device, announce: Callable[[str], None] = 
         if on_gpu and case.stages and case.clocks:
             row.limit_us = limit_time(case.stages, device)
         # Otherwise a small input could settle in a large cached block, and crowd out the largest cases.
-        torch.cuda.empty_cache()
+        release_cached_memory()
         contest = case.build(device)
         entrants: list[Entrant] = []
         for name, contender in contest.contenders.items():

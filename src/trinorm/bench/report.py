@@ -13,7 +13,7 @@ import torch
 
 from trinorm import __version__
 
-_PACKAGES = ("torch", "triton", "cuequivariance-torch", "liger-kernel", "boltz", "transformers")
+_PACKAGES = ("torch", "triton", "cuequivariance-torch", "liger-kernel", "fla-core", "boltz", "transformers")
 
 
 @dataclass

@@ -14,6 +14,7 @@ SUITES = (
     "transition",
     "norm",
     "widths",
+    "calls",
     "models",
     "layer",
     "prediction",

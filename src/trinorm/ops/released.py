@@ -28,14 +28,18 @@ def _operator(schema: str) -> Callable[[Any], None]:
     return lambda function: _library.impl(_library.define(schema), function, "CompositeImplicitAutograd")
 
 
+def _ungated(arguments: Sequence[Any]) -> tuple[Any, ...]:
+    return *arguments[:4], None, *NORM.options(*arguments[4:])
+
+
 @_operator(f"norm(Tensor input, Tensor? residual, Tensor? weight, Tensor? bias, {_NORM}) -> (Tensor, Tensor, Tensor)")
 def _norm(*arguments: Any) -> Any:
-    return _today.norm_forward(*arguments, True)
+    return _today.norm_forward(*_ungated(arguments), True)
 
 
 @_operator(f"norm_inplace(Tensor(a!) input, Tensor(b!)? residual, Tensor? weight, Tensor? bias, {_NORM}) -> Tensor")
 def _norm_inplace(*arguments: Any) -> Any:
-    return _today.norm_overwrite(*arguments)[1]
+    return _today.norm_overwrite(*_ungated(arguments))[1]
 
 
 @_operator(
@@ -47,8 +51,8 @@ def _norm_backward(dy: Tensor, ds: Any, rows: Tensor, weight: Any, statistics: T
     options = NORM.options(*others[:-4])
     sizes = [rows.shape] * 2 + [options.normalized_shape(rows.shape)] * 2
     wanted = [dtype and Shape(shape, dtype) for shape, dtype in zip(sizes, others[-4:], strict=True)]
-    gradients = traced_backward[NORM]([rows, weight, statistics, dy, ds], wanted, options)
-    return tuple(rows.new_empty(0) if gradient is None else gradient for gradient in gradients)
+    gradients = traced_backward[NORM]([rows, weight, statistics, dy, ds], [*wanted, None], options)
+    return tuple(rows.new_empty(0) if gradient is None else gradient for gradient in gradients[:4])
 
 
 @_operator(f"triangle_multiply(Tensor x, Tensor? mask, Tensor?[] weights, {_UPDATE}) -> Tensor")

@@ -9,8 +9,9 @@ from trinorm.runtime.internals import variable_reader
 
 BACKENDS = ("hopper", "triton", "torch")
 
-# Changes with TRINORM_BACKEND, and is quick enough for the key of every call.
+# Each changes with its variable, and is quick enough for the key of every call.
 backend_setting = variable_reader("TRINORM_BACKEND")
+invariance_setting = variable_reader("TRINORM_BATCH_INVARIANT")
 
 
 class CannotServe(Exception):
@@ -26,6 +27,19 @@ def requested_backend() -> str:
     if name != "auto" and name not in BACKENDS:
         raise ValueError(f"TRINORM_BACKEND is {name!r}, expected one of auto, {', '.join(BACKENDS)}")
     return name
+
+
+def is_batch_invariant() -> bool:
+    value = os.environ.get("TRINORM_BATCH_INVARIANT") or "0"
+    if value not in ("0", "1"):
+        raise ValueError(f"TRINORM_BATCH_INVARIANT is {value!r}, expected 0 or 1")
+    return value == "1"
+
+
+def may_choose_freely() -> bool:
+    """Whether speed alone decides what runs a call."""
+    is_unset = backend_setting() is None and invariance_setting() is None
+    return is_unset or (requested_backend() == "auto" and not is_batch_invariant())
 
 
 def is_interpreting() -> bool:

@@ -19,7 +19,7 @@ from torch.utils.checkpoint import checkpoint
 
 from trinorm.runtime import passes
 from trinorm.runtime.arithmetic import autocast_dtype, product_flags, resolved
-from trinorm.runtime.backend import backend_setting, is_interpreting, requested_backend
+from trinorm.runtime.backend import backend_setting, invariance_setting, is_interpreting, requested_backend
 from trinorm.runtime.cache import cached, describe
 from trinorm.runtime.gradients import Saving, differentiable
 from trinorm.runtime.internals import dispatch_mode_count, is_tracers_own, is_transformed, may_autocast
@@ -59,6 +59,7 @@ def tie(operation: Operation) -> Tied:
                 may_autocast() and autocast_dtype(tensors[0]),
                 has_products and product_flags(),
                 backend_setting(),
+                invariance_setting(),
                 *describe(tensors),
             )
             planned = cached(key)

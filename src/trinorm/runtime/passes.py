@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from trinorm.runtime.arithmetic import product_flags, resolved
-from trinorm.runtime.backend import backend_setting
+from trinorm.runtime.backend import backend_setting, invariance_setting
 from trinorm.runtime.cache import cached, describe
 from trinorm.runtime.device import device_facts
 from trinorm.runtime.operation import Operation
@@ -41,7 +41,7 @@ def route_of(operation: Operation, call: Call, *, is_backward: bool) -> Route:
 
 def run_cached(identity: tuple[Any, ...], tensors: list[Any], plan: Callable[[], Route]) -> list[Any]:
     """Run on these tensors what `plan` gives for them. `identity` is all else that it depends on."""
-    key = (identity, product_flags(), backend_setting(), *describe(tensors))
+    key = (identity, product_flags(), backend_setting(), invariance_setting(), *describe(tensors))
     run = cached(key)
     if run is None:
         chosen = plan()

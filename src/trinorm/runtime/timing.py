@@ -11,6 +11,9 @@ import torch
 
 # Several times any card's L2 cache. Writing it also gives the host time to queue the replay that follows.
 _FLUSH_BYTES = 256 << 20
+# The driver goes on clearing memory after it has been freed. On an H100 that takes 1.9 ms a GiB, and meanwhile a copy
+# runs 14% slower.
+_SETTLED_BYTES_PER_SECOND = 350 << 30
 
 
 @functools.cache
@@ -85,10 +88,17 @@ def wall_time(fn: Callable[[], object], calls: int = 1) -> float:
     return (time.perf_counter() - start) / calls * 1e6
 
 
+def release_cached_memory() -> None:
+    """`torch.cuda.empty_cache`, and then a wait until the driver's use of the memory bus is over."""
+    reserved = torch.cuda.memory_reserved()
+    torch.cuda.empty_cache()
+    time.sleep(max(reserved - torch.cuda.memory_reserved(), 0) / _SETTLED_BYTES_PER_SECOND)
+
+
 def _capture(fn: Callable[[], object]) -> torch.cuda.CUDAGraph:
     # A graph allocates from a pool of its own, and cannot reclaim cached blocks while it is being captured.
     if 2 * torch.cuda.memory_reserved() > torch.cuda.mem_get_info()[0]:
-        torch.cuda.empty_cache()
+        release_cached_memory()
     graph = torch.cuda.CUDAGraph()
     with _refusing_to_synchronize():
         graph.capture_begin(capture_error_mode="thread_local")

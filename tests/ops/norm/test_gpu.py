@@ -20,7 +20,7 @@ def needs_memory(gigabytes):
 @pytest.mark.parametrize("function", ["layer_norm", "add_rms_norm"])
 @pytest.mark.parametrize(
     "shape",
-    [(70001, 128), (9001, 768), (1201, 5120), (601, 12288), (301, 16384), (301, 32768), (3, 2**21 + 5)],
+    [(70001, 128), (9001, 768), (1201, 5120), (1203, 4099), (601, 12288), (301, 16384), (301, 32768), (3, 2**21 + 5)],
     ids=str,
 )
 def test_many_rows(function, shape):

@@ -62,6 +62,26 @@ def test_widths(function, width, device):
     check(function, draw(3 if width < 8192 else 1, width, device=device, dtype=torch.bfloat16), None, weight, bias)
 
 
+@pytest.mark.parametrize(("function", "shape"), [("layer_norm", (19, 391)), ("add_rms_norm", (3, 513))])
+def test_shifted_rows(function, shape, force_config, device):
+    force_config(Config(2, 256, 1))
+    x, residual = (draw(*shape, device=device, dtype=torch.float16) for _ in range(2))
+    with recording() as records:
+        check(function, x, residual if "add" in function else None, *affine(function, shape[1], device=device))
+    assert [launch.settings["SHIFTED"] for launch, _ in records[:2]] == [True, True]
+
+
+@pytest.mark.filterwarnings("ignore:invalid value")
+def test_shifted_rows_leave_their_neighbours_alone(device):
+    x = draw(18, 387, device=device, dtype=torch.float16, grad=False)
+    x[1::2] = torch.nan
+    expected, before = trinorm.layer_norm(x[:17], 387), x[17].clone().fill_(7)
+    x[17] = before
+    trinorm.add_layer_norm(x[:17], None, 387, inplace=True)
+    assert torch.equal(x[:17:2], expected[::2]) and expected[::2].isfinite().all()
+    assert torch.equal(x[17], before)
+
+
 def test_width_one(device):
     x, weight, bias = draw(5, 1, device=device), draw(1, device=device), draw(1, device=device)
     y = trinorm.layer_norm(x, 1, weight, bias)

@@ -11,6 +11,7 @@ from trinorm.ops.norm import reference
 from trinorm.ops.norm.cases import CASES
 from trinorm.ops.norm.checks import check
 from trinorm.ops.norm.options import Options
+from trinorm.ops.norm.small_calls import REFUSALS, suits_torch
 from trinorm.runtime.op import tie
 from trinorm.runtime.operation import Operation
 from trinorm.runtime.plans import Shape, Tensors
@@ -25,15 +26,28 @@ def layer_norm(
     *,
     weight_offset: float = 0.0,
     out_dtype: torch.dtype | None = None,
+    gate: Tensor | None = None,
+    gate_first: bool = False,
+    gate_activation: str = "silu",
 ) -> Tensor:
     """`torch.nn.functional.layer_norm`, scaled by `weight + weight_offset`.
 
     The weight and bias may have any floating dtype. The result has `out_dtype`, else the dtype that torch's would have.
+
+    A `gate` has the input's shape. It gives `norm(input) * act(gate)`, or with `gate_first`, `norm(input * act(gate))`,
+    where `act` is "silu" or "sigmoid". For groups, view the input as `[..., groups, width]` and the weight as
+    `[groups, width]`.
     """
-    shape = tuple(normalized_shape) if isinstance(normalized_shape, list) else normalized_shape
-    if type(input) is Tensor and input.is_nested:
+    shape = _as_tuple(normalized_shape)
+    try:
+        if gate is None and not weight_offset and suits_torch(input, shape, weight, bias, out_dtype, True):
+            return torch.layer_norm(input, shape, weight, bias, eps, False)
+    except REFUSALS:
+        pass
+    if type(input) is Tensor and input.is_nested and gate is None:
         return _nested_layer_norm(input, shape, weight, bias, eps, weight_offset, out_dtype)
-    return _run((input, None, weight, bias), ("layer_norm", shape, eps, weight_offset, out_dtype, None, False))[0]
+    arguments = ("layer_norm", shape, eps, weight_offset, out_dtype, None, False, gate_first, gate_activation)
+    return _run((input, None, weight, bias, gate), arguments)[0]
 
 
 def rms_norm(
@@ -44,10 +58,19 @@ def rms_norm(
     *,
     weight_offset: float = 0.0,
     out_dtype: torch.dtype | None = None,
+    gate: Tensor | None = None,
+    gate_first: bool = False,
+    gate_activation: str = "silu",
 ) -> Tensor:
-    """`torch.nn.functional.rms_norm`, scaled by `weight + weight_offset`. Dtypes are as in `layer_norm`."""
-    shape = tuple(normalized_shape) if isinstance(normalized_shape, list) else normalized_shape
-    return _run((input, None, weight, None), ("rms_norm", shape, eps, weight_offset, out_dtype, None, False))[0]
+    """`torch.nn.functional.rms_norm`, scaled by `weight + weight_offset`. The rest is as in `layer_norm`."""
+    shape = _as_tuple(normalized_shape)
+    try:
+        if gate is None and not weight_offset and suits_torch(input, shape, weight, None, out_dtype, False):
+            return torch.rms_norm(input, shape, weight, eps)
+    except REFUSALS:
+        pass
+    arguments = ("rms_norm", shape, eps, weight_offset, out_dtype, None, False, gate_first, gate_activation)
+    return _run((input, None, weight, None, gate), arguments)[0]
 
 
 def add_layer_norm(
@@ -69,9 +92,9 @@ def add_layer_norm(
     else `input`'s, even under autocast. `inplace=True` writes the output over `input` and `s` over `residual`; it is
     refused where a gradient is needed.
     """
-    shape = tuple(normalized_shape) if isinstance(normalized_shape, list) else normalized_shape
+    shape = _as_tuple(normalized_shape)
     arguments = ("add_layer_norm", shape, eps, weight_offset, out_dtype, residual_dtype, inplace)
-    results = _run((input, residual, weight, bias), arguments, inplace)
+    results = _run((input, residual, weight, bias, None), arguments, inplace)
     return results[0], input if results[1] is None else results[1]
 
 
@@ -88,9 +111,9 @@ def add_rms_norm(
     inplace: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """`(rms_norm(s), s)` for `s = input + residual`, in one pass. The options are `add_layer_norm`'s."""
-    shape = tuple(normalized_shape) if isinstance(normalized_shape, list) else normalized_shape
+    shape = _as_tuple(normalized_shape)
     arguments = ("add_rms_norm", shape, eps, weight_offset, out_dtype, residual_dtype, inplace)
-    results = _run((input, residual, weight, None), arguments, inplace)
+    results = _run((input, residual, weight, None, None), arguments, inplace)
     return results[0], input if results[1] is None else results[1]
 
 
@@ -107,7 +130,13 @@ def layer_norm_transpose(
 
     Dtypes are as in `layer_norm`.
     """
-    return _run((input, None, weight, bias), ("layer_norm_transpose", layout, eps, 0.0, out_dtype, None, False))[0]
+    arguments = ("layer_norm_transpose", layout, eps, 0.0, out_dtype, None, False)
+    return _run((input, None, weight, bias, None), arguments)[0]
+
+
+def _as_tuple(shape: Any) -> Any:
+    """Anything else is left for the checks to name."""
+    return (shape,) if type(shape) is int else tuple(shape) if type(shape) is list else shape
 
 
 def _nested_layer_norm(
@@ -116,7 +145,7 @@ def _nested_layer_norm(
     """`nn.TransformerEncoder` makes strided nested tensors, which have no shape. Only torch's LayerNorm takes them."""
     if weight is not None and weight_offset:
         weight = weight + weight_offset
-    output = F.layer_norm(input, (shape,) if isinstance(shape, int) else shape, weight, bias, eps)
+    output = F.layer_norm(input, shape, weight, bias, eps)
     return output if out_dtype is None else output.to(out_dtype)
 
 
@@ -137,7 +166,7 @@ def _sharded(*arguments: Any) -> Sequence[Any]:
 
 NORM = Operation(
     name="norm",
-    inputs=("input", "residual", "weight", "bias"),
+    inputs=("input", "residual", "weight", "bias", "gate"),
     outputs=("y", "sum"),
     options=Options,
     check=check,
@@ -147,7 +176,7 @@ NORM = Operation(
     cases=CASES,
     kept=("statistics",),
     keep=reference.statistics,
-    saved=lambda options: (options.rows_name, "weight"),
+    saved=lambda options: options.saved_names,
     gradients=reference.gradients,
     sum_of=("sum", "input", "residual"),
     overwrites={"y": "input", "sum": "residual"},

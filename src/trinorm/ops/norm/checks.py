@@ -22,9 +22,11 @@ def check(
     out_dtype: torch.dtype | None,
     residual_dtype: torch.dtype | None,
     inplace: bool,
+    gate_first: bool = False,
+    gate_activation: str = "silu",
 ) -> Options:
     """`function` is the public function's name, and `columns` its `normalized_shape` or `layout`."""
-    input, residual, weight, bias = inputs.values()
+    input, residual, weight, bias, gate = inputs.values()
     center, adds = "layer_norm" in function, function.startswith("add_")
     _check_tensor("input", input, None, complex_too=function == "rms_norm")
     if function == "layer_norm_transpose":
@@ -32,11 +34,15 @@ def check(
     else:
         dims = _trailing_dims(input, columns)
         input_axis = output_axis = input.dim() - dims
-    shape = tuple(input.shape[input_axis : input_axis + dims])
+    first = bias if weight is None else weight
+    may_group = function in ("layer_norm", "rms_norm") and input_axis > 0
+    grouped = may_group and isinstance(first, Tensor) and first.dim() == dims + 1
+    shape = tuple(input.shape[input_axis - grouped : input_axis + dims])
     for name, tensor, expected in (
         ("residual", residual, input.shape),
         ("weight", weight, shape),
         ("bias", bias, shape),
+        ("gate", gate, input.shape),
     ):
         if tensor is not None:
             _check_tensor(name, tensor, input.device, complex_too=input.is_complex())
@@ -46,6 +52,8 @@ def check(
         raise TypeError(f"out_dtype is {out_dtype!r}, expected a floating-point dtype or None")
     if residual_dtype is not None and residual_dtype not in FLOAT_DTYPES:
         raise TypeError(f"residual_dtype is {residual_dtype!r}, expected float16, bfloat16, float32, float64 or None")
+    if gate_activation not in ("silu", "sigmoid"):
+        raise ValueError(f"gate_activation is {gate_activation!r}, expected 'silu' or 'sigmoid'")
 
     sum_dtype = residual_dtype
     if sum_dtype is None:
@@ -66,6 +74,9 @@ def check(
         _number("weight_offset", weight_offset),
         out_dtype,
         sum_dtype if writes_sum else None,
+        "" if gate is None else "first" if gate_first else "last",
+        gate_activation,
+        grouped,
     )
     if inplace:
         _check_inplace(input, residual, options)

@@ -22,7 +22,7 @@ class Key:
     width: int  # the widest in its bucket
     dtype: str
     center: bool
-    residual: bool
+    residual: bool  # or, for the gated kernels, their gate
     channel_first: str  # "input", "output" or "neither"
     size: str
 
@@ -38,7 +38,7 @@ def width_bucket(width: int) -> int:
 
 
 def key_of(x: Tensor, y: Tensor | None, second: Tensor | None, options: Options, *, is_backward: bool) -> Key:
-    """`y` and `second` are the output and the residual, or in the backward pass the two upstream gradients."""
+    """`y` and `second` are the output and the residual, or in the backward pass their gradients. A gate is second."""
     input = kernel_layout(x, options.input_axis, options.dims)
     y = torch.empty(options.output_shape(x.shape), device="meta", dtype=x.dtype) if y is None else y
     writes_channel_first = kernel_layout(y, options.output_axis, options.dims).is_transposed

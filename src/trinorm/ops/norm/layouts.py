@@ -45,7 +45,8 @@ def layout_of(tensor: Tensor, axis: int, dims: int) -> Layout | None:
     """The layout whose columns are `dims` dimensions from `axis` on, or None if the kernels cannot address it."""
     levels = list(zip(tensor.shape, tensor.stride(), strict=True))
     cols = _merged(levels[axis : axis + dims]) or [(1, 1)]
-    rows = _merged(levels[:axis] + levels[axis + dims :]) or [(1, 0)]
+    # A lone row gets the stride that a dense batch would have, and so that batch's kernel.
+    rows = _merged(levels[:axis] + levels[axis + dims :]) or [(1, cols[0][0] if cols[0][1] == 1 else 1)]
     return Layout(*cols[0], tuple(rows)) if len(cols) == 1 and len(rows) <= 3 else None
 
 

@@ -33,11 +33,19 @@ class Options(NamedTuple):
     weight_offset: float
     out_dtype: torch.dtype
     sum_dtype: torch.dtype | None  # None where the call writes no sum
+    gating: str = ""  # "first" or "last": whether the gate multiplies the input or the result
+    gate_activation: str = "silu"
+    grouped: bool = False  # the weight and bias also span the dimension before the normalized ones
 
     @property
     def rows_name(self) -> str:
         """The tensor that is normalized, and that the backward pass reads."""
         return "input" if self.sum_dtype is None else "sum"
+
+    @property
+    def saved_names(self) -> tuple[str, ...]:
+        for_gate = {"": (), "first": ("gate",), "last": ("gate", "bias")}[self.gating]
+        return self.rows_name, "weight", *for_gate
 
     def output_shape(self, input_shape: Sequence[int]) -> list[int]:
         shape = list(input_shape)
@@ -46,6 +54,9 @@ class Options(NamedTuple):
 
     def normalized_shape(self, input_shape: Sequence[int]) -> Sequence[int]:
         return input_shape[self.input_axis : self.input_axis + self.dims]
+
+    def weight_shape(self, input_shape: Sequence[int]) -> Sequence[int]:
+        return input_shape[self.input_axis - self.grouped : self.input_axis + self.dims]
 
     def statistics_shape(self, input_shape: Sequence[int]) -> tuple[int, int]:
         """Each row's reciprocal deviation and then, for LayerNorm, each row's mean."""

@@ -17,18 +17,23 @@ def norm(inputs: Tensors, options: Options) -> Tensors:
     shape, total = options.normalized_shape(source.shape), None if options.sum_dtype is None else source
     if _torch_rounds_once(source, weight, bias, options):
         return {"y": F.layer_norm(source, shape, weight, bias, options.eps).contiguous(), "sum": total}
-    rows = _columns_last(source, options.input_axis, options)
-    scale = _scale(weight, rows.dtype, options)
+    rows = _rows(source, inputs, options)
+    scale, shift = _scale(weight, rows.dtype, options), None if bias is None else bias.to(rows.dtype)
+    affine = (None, None) if options.grouped else (scale, shift)
     if options.center:
-        output = F.layer_norm(rows, shape, scale, None if bias is None else bias.to(rows.dtype), options.eps)
+        output = F.layer_norm(rows, shape, *affine, options.eps)
     else:
-        output = F.rms_norm(rows, list(shape), scale, options.eps)
+        output = F.rms_norm(rows, list(shape), affine[0], options.eps)
+    if options.grouped:
+        output = _scale_and_shift(output, scale, shift)
+    if options.gating == "last":
+        output = output * _activated(inputs["gate"], rows.dtype, options)
     return {"y": _columns_to(options.output_axis, output.to(options.out_dtype), options), "sum": total}
 
 
 def statistics(inputs: Tensors, options: Options) -> Tensors:
     """What the backward kernels need to know of each row."""
-    _, mean, rstd = _standardize(_columns_last(_source(inputs, options), options.input_axis, options), options)
+    _, mean, rstd = _standardize(_rows(_source(inputs, options), inputs, options), options)
     return {"statistics": torch.stack([rstd.flatten(), mean.flatten()][: 1 + options.center]).float()}
 
 
@@ -37,18 +42,26 @@ def gradients(given: Tensors, options: Options, wanted: Mapping[str, Shape | Non
     rows, grad_y, grad_sum = given[options.rows_name], given["grad_y"], given["grad_sum"]
     exact = {"input": grad_sum, "residual": grad_sum}
     if grad_y is not None:
-        dims, shape = tuple(range(-options.dims, 0)), options.normalized_shape(rows.shape)
-        x_hat, _, rstd = _standardize(_columns_last(rows, options.input_axis, options), options)
+        dims, shape = tuple(range(-options.dims, 0)), options.weight_shape(rows.shape)
+        x_hat, _, rstd = _standardize(_rows(rows, given, options), options)
         dy = _columns_last(grad_y, options.output_axis, options).to(x_hat.dtype)
         scale = _scale(given["weight"], x_hat.dtype, options)
+        if options.gating == "last":
+            exact["gate"] = (
+                dy * _scale_and_shift(x_hat, scale, given["bias"]) * _slope(given["gate"], dy.dtype, options)
+            )
+            dy = dy * _activated(given["gate"], dy.dtype, options)
         gradient = dy if scale is None else dy * scale
         dx = gradient - x_hat * (gradient * x_hat).mean(dims, keepdim=True)
         if options.center:
             dx = dx - gradient.mean(dims, keepdim=True)
         dx = _columns_to(options.input_axis, dx * rstd, options)
+        if options.gating == "first":
+            exact["gate"] = dx * rows * _slope(given["gate"], dx.dtype, options)
+            dx = dx * _activated(given["gate"], dx.dtype, options)
         if grad_sum is not None:
             dx = dx + grad_sum
-        exact = {"input": dx, "residual": dx, "weight": (dy * x_hat).sum_to_size(shape), "bias": dy.sum_to_size(shape)}
+        exact |= {"input": dx, "residual": dx, "weight": (dy * x_hat).sum_to_size(shape), "bias": dy.sum_to_size(shape)}
     return {name: exact[name].to(like.dtype, copy=True).contiguous() for name in exact if (like := wanted[name])}
 
 
@@ -62,12 +75,34 @@ def _source(inputs: Tensors, options: Options) -> Tensor:
     return input.to(options.sum_dtype, copy=residual is None).contiguous()
 
 
+def _rows(source: Tensor, inputs: Tensors, options: Options) -> Tensor:
+    """What is normalized, in fp32 or better."""
+    rows = _columns_last(source, options.input_axis, options)
+    return rows * _activated(inputs["gate"], rows.dtype, options) if options.gating == "first" else rows
+
+
+def _activated(gate: Tensor, dtype: torch.dtype, options: Options) -> Tensor:
+    return F.silu(gate.to(dtype)) if options.gate_activation == "silu" else gate.to(dtype).sigmoid()
+
+
+def _slope(gate: Tensor, dtype: torch.dtype, options: Options) -> Tensor:
+    gate = gate.to(dtype)
+    # Not 1 - sigmoid, which cancels for a large gate.
+    sigmoid, rest = gate.sigmoid(), (-gate).sigmoid()
+    return sigmoid * (1 + gate * rest if options.gate_activation == "silu" else rest)
+
+
+def _scale_and_shift(x_hat: Tensor, scale: Tensor | None, shift: Tensor | None) -> Tensor:
+    scaled = x_hat if scale is None else x_hat * scale
+    return scaled if shift is None else scaled + shift
+
+
 def _torch_rounds_once(rows: Tensor, weight: Tensor | None, bias: Tensor | None, options: Options) -> bool:
     """Whether torch's LayerNorm serves as it is. Widening to fp32 and back doubles its time."""
     tensors = [tensor for tensor in (rows, weight, bias) if tensor is not None]
     return (
         options.center
-        and not options.weight_offset
+        and not (options.weight_offset or options.gating or options.grouped)
         and options.input_axis == options.output_axis == rows.dim() - options.dims
         and all([tensor.dtype == options.out_dtype for tensor in tensors])
         # In 16 bits, its backward on a CPU rounds the weight's gradient after every row.

@@ -14,12 +14,12 @@ from trinorm.runtime.plans import Tensors
 
 def norm(run: Tied, inputs: Tensors, options: Options, inplace: bool) -> tuple[Tensor, Tensor | None]:
     """The output and the sum."""
-    input, residual, weight, bias = inputs.values()
-    check_rows(inputs, "input", range(options.input_axis, options.input_axis + options.dims))
-    _check_others(input, residual, weight, bias)
+    input, residual, weight, bias, gate = inputs.values()
+    check_rows(inputs, "input", range(options.input_axis - options.grouped, options.input_axis + options.dims))
+    _check_others(inputs)
     mesh, placements = input.device_mesh, _output_placements(input, options)
-    rows = [None if tensor is None else tensor.to_local() for tensor in (input, residual)]
-    output, total = run((*rows, *shared_parts((weight, bias), input)), options, inplace)[:2]
+    *rows, own_gate = [None if tensor is None else tensor.to_local() for tensor in (input, residual, gate)]
+    output, total = run((*rows, *shared_parts((weight, bias), input), own_gate), options, inplace)[:2]
 
     if inplace and not torch.compiler.is_compiling():
         torch.autograd.graph.increment_version([tensor for tensor in (input, residual) if tensor is not None])
@@ -29,19 +29,21 @@ def norm(run: Tied, inputs: Tensors, options: Options, inplace: bool) -> tuple[T
         total = from_dense_part(total, mesh, input.placements, input.shape)
     if inplace:
         return input, total
-    output = watched(output, (input if total is None else total, weight))
+    output = watched(output, (input if total is None else total, weight, gate, bias if options.gating == "last" else None))
     return from_dense_part(output, mesh, placements, options.output_shape(input.shape)), total
 
 
-def _check_others(input: DTensor, residual: Any, weight: Any, bias: Any) -> None:
-    if residual is not None:
-        if not isinstance(residual, DTensor):
-            raise TypeError("residual is a plain tensor, expected a DTensor to match input")
-        check_mesh("residual", residual, input.device_mesh, "input")
-        if residual.placements != input.placements:
-            raise ValueError(f"residual has placements {residual.placements}, expected input's {input.placements}")
-    check_replicated("weight", weight, input.device_mesh, "input")
-    check_replicated("bias", bias, input.device_mesh, "input")
+def _check_others(inputs: Tensors) -> None:
+    input = inputs["input"]
+    for name in ("residual", "gate"):
+        if (tensor := inputs[name]) is not None:
+            if not isinstance(tensor, DTensor):
+                raise TypeError(f"{name} is a plain tensor, expected a DTensor to match input")
+            check_mesh(name, tensor, input.device_mesh, "input")
+            if tensor.placements != input.placements:
+                raise ValueError(f"{name} has placements {tensor.placements}, expected input's {input.placements}")
+    for name in ("weight", "bias"):
+        check_replicated(name, inputs[name], input.device_mesh, "input")
 
 
 def _output_placements(input: DTensor, options: Options) -> list[Placement]:

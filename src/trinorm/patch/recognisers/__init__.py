@@ -1,6 +1,14 @@
 """A file for each kind of module that `patch` switches."""
 
-from trinorm.patch.recognisers import norm, pair_block, single_layer, transition, triangle_attention, triangle_multiply
+from trinorm.patch.recognisers import (
+    gated_norm,
+    norm,
+    pair_block,
+    single_layer,
+    transition,
+    triangle_attention,
+    triangle_multiply,
+)
 
 RECOGNISERS = (
     pair_block.RECOGNISER,
@@ -8,5 +16,6 @@ RECOGNISERS = (
     triangle_multiply.RECOGNISER,
     triangle_attention.RECOGNISER,
     transition.RECOGNISER,
+    gated_norm.RECOGNISER,
     norm.RECOGNISER,
 )

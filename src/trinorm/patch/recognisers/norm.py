@@ -3,16 +3,20 @@
 import dataclasses
 import inspect
 import itertools
+import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.compiler import is_compiling
+from torch.overrides import TorchFunctionMode
 
 from trinorm.ops.norm.api import layer_norm, rms_norm
+from trinorm.ops.norm.small_calls import HAS_RMS_KERNEL, is_small
 from trinorm.patch import state
 from trinorm.patch.probe import Inputs, Probe, Unfit, by_reference, call_for_tensor, error, require_dense_tensors
 from trinorm.patch.recipe import (
@@ -27,8 +31,14 @@ from trinorm.patch.recipe import (
 )
 from trinorm.runtime.tracing import PLAIN_TYPES
 
+COMPILED = "the compiler fuses its code with the residual sum and the casts around it"
+OTHER_ARGUMENTS = "the call does not fit its signature"
+OTHER_DTYPES = "an input or a weight is not a float of 16 bits or more"
+OTHER_ORDER = "its result keeps an order in memory that the kernels do not write"
+
+_LAYER_NORM, _RMS_NORM = nn.LayerNorm.forward, nn.RMSNorm.forward
 # Unbiased variance, the nearest look-alike, is off by 1 / (2 * width).
-_TOLERANCE = 1e-5
+TOLERANCE = 1e-5
 # Channels-first and grouped norms agree with these at some ranks only.
 _LEADING_SHAPES = ((24,), (4, 6), (2, 3, 4), (2, 2, 3, 2))
 # For a module that has neither a weight nor a width. No grouping of channels leaves both whole.
@@ -57,6 +67,8 @@ class NormRecipe(Recipe):
     input_name: str
     settings: dict[str, Any]
     empty_parameters: tuple[str, ...]
+    forward: Any = None  # the module's own
+    torch_width: int = 0  # of the rows, if that runs torch's fused kernel
 
     @property
     def description(self) -> str:
@@ -64,26 +76,24 @@ class NormRecipe(Recipe):
 
     def run(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | str:
         if is_compiling():
-            return "the compiler fuses its code with the residual sum and the casts around it"
+            return COMPILED
         if len(args) + len(kwargs) != 1:
-            return "the call does not fit its signature"
-        if not self.settings.items() <= module.__dict__.items():
-            return CHANGED
+            return OTHER_ARGUMENTS
         x: Any = args[0] if args else kwargs.get(self.input_name)
-        # Attribute look-up on a module costs as much as the rest of this function.
-        parameters = module._parameters
-        weight: Any = self.weight and parameters.get(self.weight)
-        if weight is None and self.weight:
-            weight = getattr(module, self.weight)
-        bias: Any = self.bias and parameters.get(self.bias)
-        if bias is None and self.bias:
-            bias = getattr(module, self.bias)
-        if x is None or type(x) not in PLAIN_TYPES or type(weight) not in PLAIN_TYPES or type(bias) not in PLAIN_TYPES:
-            return NOT_PLAIN
-        for name in self.empty_parameters:
-            if parameters.get(name) is not None:
-                return CHANGED
-        if x.is_nested:
+        held = module._parameters
+        if self.torch_width and is_small(x, held.get(self.weight), self.torch_width):  # type: ignore[arg-type]
+            # These are torch's forwards without their look-ups, which pays for the time that it took to get here.
+            own: Any = module
+            if self.forward is _RMS_NORM and "weight" in held:
+                return torch.rms_norm(x, own.normalized_shape, held["weight"], own.eps)
+            if self.forward is _LAYER_NORM and "weight" in held and "bias" in held:
+                return torch.layer_norm(x, own.normalized_shape, held["weight"], held["bias"], own.eps, False)
+            return "the call is small, so torch's kernel is faster"
+        vectors = self.vectors(module)
+        if isinstance(vectors, str):
+            return vectors
+        weight, bias = vectors
+        if x is None or type(x) not in PLAIN_TYPES or x.is_nested:
             return NOT_PLAIN
         shape = self.shape or x.shape[-1:]
         if not shape or x.shape[-len(shape) :] != shape:
@@ -104,15 +114,37 @@ class NormRecipe(Recipe):
         order = sorted(range(x.dim()), key=x.stride, reverse=True)
         is_innermost = order[-len(shape) :] == list(range(x.dim() - len(shape), x.dim()))
         if not is_innermost and (manner.keeps_strides or (manner.keeps_channels_last and x.dim() > 3)):
-            return "its result keeps an order in memory that the kernels do not write"
+            return OTHER_ORDER
         if not manner.keeps_strides:
             return self._launch(x, shape, weight, bias, manner)
         return self._launch(x.permute(order), shape, weight, bias, manner).movedim(list(range(x.dim())), order)
 
+    def vectors(self, module: nn.Module) -> tuple[Any, Any] | str:
+        """The weight and the bias, or why the recipe does not hold for the module as it is now."""
+        if not self.settings.items() <= module.__dict__.items():
+            return CHANGED
+        # Attribute look-up on a module costs as much as the rest of a call's checks.
+        parameters = module._parameters
+        weight: Any = self.weight and parameters.get(self.weight)
+        if weight is None and self.weight:
+            weight = getattr(module, self.weight)
+        bias: Any = self.bias and parameters.get(self.bias)
+        if bias is None and self.bias:
+            bias = getattr(module, self.bias)
+        if type(weight) not in PLAIN_TYPES or type(bias) not in PLAIN_TYPES:
+            return NOT_PLAIN
+        for name in self.empty_parameters:
+            if parameters.get(name) is not None:
+                return CHANGED
+        return weight, bias
+
+    def vectors_by_name(self, twin: nn.Module) -> list[Any]:
+        return [None if name is None else getattr(twin, name) for name in (self.weight, self.bias)]
+
     def define(self, twin: nn.Module, inputs: Inputs) -> Tensor:
         """The result by the reference, in the dtype of the input."""
         x = inputs[self.input_name]
-        weight, bias = (None if name is None else getattr(twin, name) for name in (self.weight, self.bias))
+        weight, bias = self.vectors_by_name(twin)
         manner = Manner(x.dtype, torch.finfo(torch.float32).eps if self.eps is None else self.eps, False, False)
         return by_reference(self._launch, x, self.shape or x.shape[-1:], weight, bias, manner)
 
@@ -124,8 +156,8 @@ class NormRecipe(Recipe):
 
     def observe(self, module: nn.Module, kind: Kind) -> Manner | str:
         device, _, dtype, *weight_dtypes = kind
-        if not all(each is None or (each.is_floating_point and each.itemsize > 1) for each in (dtype, *weight_dtypes)):
-            return "an input or a weight is not a float of 16 bits or more"
+        if not are_wide_floats([dtype, *weight_dtypes]):
+            return OTHER_DTYPES
         probe, shape = Probe(device), self.shape or _FREE_WIDTHS[:1]
         twin = probe.stand_in(module, None)
         x = probe.rows((4, 6), shape, (-4, 0.5) if dtype == torch.float16 else (-7, 3)).to(dtype).transpose(0, 1)
@@ -135,12 +167,20 @@ class NormRecipe(Recipe):
             y, y_image = (call_for_tensor(twin, {self.input_name: each}) for each in (x, image))
         except Unfit as unfit:
             return str(unfit)
-        limit = max(_TOLERANCE, *(2 * torch.finfo(tensor.dtype).eps for tensor in (x, y, *twin.parameters())))
+        limit = rounding_limit([x, y, *twin.parameters()])
         by_dtype = (torch.finfo(dtype).eps, torch.finfo(torch.float32).eps)
         for eps in by_dtype if self.eps is None else (self.eps,):
             if error(y, dataclasses.replace(self, eps=eps).define(twin, {self.input_name: x.double()})) <= limit:
                 return Manner(y.dtype, eps, not y.is_contiguous(), not y_image.is_contiguous())
         return OTHER_RESULT
+
+
+def are_wide_floats(dtypes: Iterable[torch.dtype | None]) -> bool:
+    return all(each is None or (each.is_floating_point and each.itemsize > 1) for each in dtypes)
+
+
+def rounding_limit(tensors: Iterable[Tensor]) -> float:
+    return max(TOLERANCE, *(2 * torch.finfo(tensor.dtype).eps for tensor in tensors))
 
 
 def _is_expected(module: nn.Module) -> bool:
@@ -153,19 +193,24 @@ def _is_shaped_like(module: nn.Module) -> bool:
     return not module._modules and len(held) in (1, 2) and all(tensor.dim() == 1 for tensor in held)
 
 
-def recognise_norm(module: nn.Module, probe: Probe) -> NormRecipe:
-    if module._modules:
-        raise Unfit("it has submodules, which are judged on their own")
-    arguments = list(inspect.signature(type(module).forward).parameters)[1:]
-    if len(arguments) != 1:
-        raise Unfit(f"its forward takes ({', '.join(arguments)}), not one input")
+def checked_tensors(module: nn.Module) -> dict[str, Tensor]:
+    """Raises `Unfit` unless they can be a weight and a bias."""
     require_dense_tensors(module)
     held = state.tensors(module)
     if len(held) > 2 or len({tensor.shape for tensor in held.values()}) > 1:
         raise Unfit(f"it holds more than a weight and a bias: {', '.join(held)}")
     if any(tensor.dim() == 0 or not _could_be_width(tensor.numel()) for tensor in held.values()):
         raise Unfit("its weight is a scalar, empty, or too large to probe")
+    return held
 
+
+def recognise_norm(module: nn.Module, probe: Probe) -> NormRecipe:
+    if module._modules:
+        raise Unfit("it has submodules, which are judged on their own")
+    arguments = list(inspect.signature(type(module).forward).parameters)[1:]
+    if len(arguments) != 1:
+        raise Unfit(f"its forward takes ({', '.join(arguments)}), not one input")
+    checked_tensors(module)
     twin = probe.stand_in(module)
     for shape in _shapes(twin):
         try:
@@ -180,13 +225,25 @@ def _recognise_over(shape: tuple[int, ...] | None, twin: nn.Module, probe: Probe
     x = probe.rows(_LEADING_SHAPES[1], row_shapes[0])
     with torch.no_grad():
         y, wide = call_for_tensor(twin.eval(), {input_name: x}), {input_name: x.double()}
-        guesses = _guesses(twin, shape, input_name)
-        recipe = next((guess for guess in guesses if error(y, guess.define(twin, wide)) <= _TOLERANCE), None)
+        fitting = (each for each in guesses(twin, shape, input_name) if error(y, each.define(twin, wide)) <= TOLERANCE)
+        recipe = next(fitting, None)
     if recipe is None:
         raise Unfit("it computes neither LayerNorm nor RMSNorm over the trailing dimensions")
     for leading, row_shape in itertools.product(_LEADING_SHAPES, row_shapes):
-        probe.compare(twin, {input_name: probe.rows(leading, row_shape).requires_grad_()}, recipe.define, _TOLERANCE)
-    return recipe
+        probe.compare(twin, {input_name: probe.rows(leading, row_shape).requires_grad_()}, recipe.define, TOLERANCE)
+    with torch.no_grad(), _Watcher() as watcher:
+        call_for_tensor(twin, {input_name: x})
+    width = math.prod(row_shapes[-1]) if watcher.saw_kernel else 0
+    return dataclasses.replace(recipe, forward=type(twin).forward, torch_width=width)
+
+
+class _Watcher(TorchFunctionMode):
+    saw_kernel = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.saw_kernel |= func in (F.layer_norm, torch.layer_norm)
+        self.saw_kernel |= HAS_RMS_KERNEL and func in (F.rms_norm, torch.rms_norm)
+        return func(*args, **(kwargs or {}))
 
 
 def _shapes(twin: nn.Module) -> list[tuple[int, ...] | None]:
@@ -200,7 +257,7 @@ def _could_be_width(value: Any) -> bool:
     return type(value) is int and 0 < value <= 1 << 20
 
 
-def _guesses(twin: nn.Module, shape: tuple[int, ...] | None, input_name: str) -> Iterator[NormRecipe]:
+def guesses(twin: nn.Module, shape: tuple[int, ...] | None, input_name: str) -> Iterator[NormRecipe]:
     settings = state.settings(twin)
     stated = [
         value

@@ -18,8 +18,12 @@ from trinorm.ops.norm.triton.configs import (
     VECTOR,
     Config,
     Settings,
+    can_shift,
     common_settings,
+    group_count,
+    keeping_to_groups,
     launch,
+    narrowed,
     streaming,
     threads_of_row,
     transposing,
@@ -28,19 +32,25 @@ from trinorm.ops.norm.triton.configs import (
 )
 from trinorm.ops.norm.triton.streamed_backward import norm_streamed_backward, start_streamed
 from trinorm.ops.norm.triton.tiles import (
+    add_chunk,
     aligned,
     block_count,
+    block_rows,
     chunk_columns,
     first_index,
-    index_range,
+    head_of,
+    load_gate,
     load_scale,
     load_statistics,
     load_tile,
+    load_vector,
     prefetch,
     row_sum,
     row_sums,
+    standardize,
     store_column_sums,
     store_input_gradient,
+    store_tile,
 )
 from trinorm.runtime.device import DeviceFacts
 from trinorm.runtime.plans import Plan
@@ -91,7 +101,7 @@ def _usual(key: Key, facts: DeviceFacts) -> Config:
 def _pipelined_backward(key: Key, facts: DeviceFacts, held: int) -> Config:
     """Sized by the bytes in flight: too few leave the memory idle, and too many scatter its accesses."""
     row_threads = threads_of_row(key.width, held, 512)
-    block = min(row_threads * VECTOR, key.width)
+    block = min(row_threads * VECTOR, next_power_of_two(key.width))
     # A program with one row needs no reduction across threads for its dw, so only short rows share one.
     threads, rows = (row_threads, 1) if key.width > 384 else (128, 128 // row_threads * (2 if key.width <= 256 else 1))
     tensors = 3 if key.residual else 2
@@ -113,31 +123,46 @@ def _pipelined_backward(key: Key, facts: DeviceFacts, held: int) -> Config:
     return Config(rows, block, warps_of(threads, facts), stages=ahead + 1 if ahead > 1 else 1, programs_per_sm=programs)
 
 
+def gated_candidates(key: Key, facts: DeviceFacts) -> list[Config]:
+    """A gate leaves no registers for a row that is too wide to be pipelined."""
+    return [config for config in candidates(key, facts) if key.width <= _WIDEST_PIPELINED or config.streamed]
+
+
 TUNABLE = Tunable("norm.backward", Key, candidates)
+GATED = Tunable("norm.gated_backward", Key, gated_candidates)
 
 
 def differentiate(plan: Plan, pointers: Sequence[Any], dw: Tensor | None, db: Tensor | None, options: Options) -> None:
-    """`pointers` are the kernel's, up to the input's gradients."""
-    x, _, _, dy, ds, *_ = pointers
-    config = configure(plan, TUNABLE, key_of(x, dy, ds, options, is_backward=True))
+    """`pointers` are the kernel's, up to the gate's gradient."""
+    x, gate, _, _, _, dy, ds, *gradients = pointers
+    key, groups = key_of(x, dy, gate if options.gating else ds, options, is_backward=True), group_count(x, options)
     dense = torch.empty(x.shape, device="meta")
+    rows = {"x_layout": x, "ds_layout": dense if ds is None else ds, "dx_layout": dense, "g_layout": gate}
     layouts = {
         name: kernel_layout(tensor, options.input_axis, options.dims)
-        for name, tensor in (("x_layout", x), ("ds_layout", dense if ds is None else ds), ("dx_layout", dense))
+        for name, tensor in rows.items()
+        if tensor is not None
     }
     layouts["dy_layout"] = kernel_layout(dy, options.output_axis, options.dims)
-    settings = common_settings(layouts, config, options) | {"DY_CHANNEL_FIRST": layouts["dy_layout"].is_transposed}
+    config = configure(plan, GATED if options.gating else TUNABLE, key)
+    # Where several programs share a multiprocessor, they hide each other's waits for short loads as well as this would.
+    shifted = config.programs_per_sm == 1 and can_shift((x, gate, dy, ds, *gradients), config, options)
+    config = config if shifted else narrowed(config, key, layouts["x_layout"].width, plan.facts)
+    settings = common_settings(layouts, config, options, groups, shifted)
+    settings["DY_CHANNEL_FIRST"] = layouts["dy_layout"].is_transposed
     if config.streamed:
         kernel, (grid, row_sums) = norm_streamed_backward, start_streamed(plan, pointers, config, settings)
     else:
-        blocks = ceil_div(settings["row_count"], config.rows * LEAST_BLOCKS)
-        kernel, grid, row_sums = norm_backward, (min(blocks, plan.facts.sm_count * config.programs_per_sm),), ()
+        programs = min(ceil_div(settings["row_blocks"], LEAST_BLOCKS), plan.facts.sm_count * config.programs_per_sm)
+        programs = max(programs // VECTOR, 1) * VECTOR if shifted else keeping_to_groups(programs, config, groups)
+        kernel, grid, row_sums = norm_backward, (programs,), ()
         settings |= _resident_settings(settings, dy.dtype, config, plan.facts)
-    if grid[-1] == 1:
+    if grid[-1] == 1 and groups is None:
         # A single program's share is the whole gradient.
         launch(plan, kernel, grid, (*pointers, dw, db, *row_sums), settings)
         return
-    shares = [None if total is None else plan.new((grid[-1], settings["width"]), torch.float32) for total in (dw, db)]
+    count = grid[-1] if groups is None else grid[-1] * config.rows // groups
+    shares = [None if total is None else plan.new((count, total.numel()), torch.float32) for total in (dw, db)]
     launch(plan, kernel, grid, (*pointers, *shares, *row_sums), settings)
     add_shares(
         plan, [(each, total.view(-1)) for each, total in zip(shares, (dw, db), strict=True) if total is not None]
@@ -146,18 +171,24 @@ def differentiate(plan: Plan, pointers: Sequence[Any], dw: Tensor | None, db: Te
 
 def _resident_settings(settings: Settings, dtype: torch.dtype, config: Config, facts: DeviceFacts) -> Settings:
     # The rows of dw that remain once each thread has added up its own. A thread holds 16 bytes side by side.
-    side_by_side = 16 // dtype.itemsize
-    if settings["DY_CHANNEL_FIRST"]:
+    side_by_side, run = 16 // dtype.itemsize, VECTOR if settings["SHIFTED"] else settings["ALIGN"]
+    if settings["groups"]:
+        kept = config.rows
+    elif settings["DY_CHANNEL_FIRST"]:
         kept = config.rows // side_by_side
     else:
-        kept = config.warps * facts.warp_size * side_by_side // config.block
+        loaded = side_by_side if settings["X_CHANNEL_FIRST"] else min(side_by_side, run)
+        kept = config.warps * facts.warp_size * loaded // config.block
     # Triton pipelines only loads of four bytes or more.
-    prefetches = facts.capability > 0 and (config.prefetch or settings["ALIGN"] * dtype.itemsize < 4)
+    prefetches = facts.capability > 0 and (
+        config.prefetch or settings["ALIGN"] * dtype.itemsize < 4
+    )
     more = {
         "KEPT": min(max(kept, 1), config.rows),
         "REREAD": config.reread,
         "DX_LIKE_X": settings["dx_layout"] == settings["x_layout"],
         "PREFETCH": next_power_of_two(settings["width"]) if prefetches else 0,
+        "AHEAD": max(config.stages - 1, 1),
     }
     registers = _REGISTERS // (config.programs_per_sm * config.warps * facts.warp_size) // 8 * 8
     if config.prefetch and facts.capability and registers < 256:
@@ -180,59 +211,80 @@ def fold_rows(tile, KEPT: tl.constexpr, CHANNEL_FIRST: tl.constexpr):
 
 @triton.jit
 def norm_backward(
-    X, W, STATS, DY, DS, DX, DR, DW_PARTS, DB_PARTS,
-    x_layout, dy_layout, ds_layout, dx_layout, row_count, width, weight_offset,
-    CENTER: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, CHUNKS: tl.constexpr, STAGES: tl.constexpr,
-    KEPT: tl.constexpr, REREAD: tl.constexpr, PREFETCH: tl.constexpr, DX_LIKE_X: tl.constexpr,
-    X_CHANNEL_FIRST: tl.constexpr, DY_CHANNEL_FIRST: tl.constexpr, ALIGN: tl.constexpr, LARGE: tl.constexpr,
+    X, G, W, B, STATS, DY, DS, DX, DR, DG, DW_PARTS, DB_PARTS,
+    x_layout, g_layout, dy_layout, ds_layout, dx_layout, row_count, groups, width, weight_offset,
+    CENTER: tl.constexpr, GATE: tl.constexpr, SILU: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr, CHUNKS: tl.constexpr, SHIFTED: tl.constexpr,
+    STAGES: tl.constexpr, KEPT: tl.constexpr, REREAD: tl.constexpr, PREFETCH: tl.constexpr, AHEAD: tl.constexpr,
+    DX_LIKE_X: tl.constexpr, X_CHANNEL_FIRST: tl.constexpr, DY_CHANNEL_FIRST: tl.constexpr,
+    ALIGN: tl.constexpr, LARGE: tl.constexpr,
 ):  # fmt: skip
     """The programs take blocks of rows in turn, and each keeps its share of dw and db in KEPT rows of registers.
 
     With REREAD those sums leave no room for the row, which comes again from the cache once it has been reduced.
-    PREFETCH is how many columns of its next block a program asks L2 for.
+    PREFETCH is how many columns a program asks L2 for, of the block that it will take AHEAD turns later.
     """
     width = aligned(width, ALIGN)
     if DX_LIKE_X:
         # One set of offsets instead of two saves the registers that the transposing kernel lacks.
         dx_layout = x_layout
-    scales, dws, dbs = (), (), ()
-    for chunk in tl.static_range(CHUNKS):
-        cols, in_width = chunk_columns(chunk, width, BLOCK, CHUNKS, LARGE)
-        scales = scales + (load_scale(W, cols, in_width, weight_offset),)
-        dws = dws + (tl.zeros((KEPT, BLOCK), tl.float32),)
-        dbs = dbs + (tl.zeros((KEPT, BLOCK), tl.float32),)
+    if SHIFTED:
+        if W is not None:
+            W += head_of(width)
+        if B is not None:
+            B += head_of(width)
+        if DW_PARTS is not None:
+            DW_PARTS += head_of(width)
+        if DB_PARTS is not None:
+            DB_PARTS += head_of(width)
+    first_rows = block_rows(tl.program_id(0), ROWS, SHIFTED, LARGE)
+    scales, shifts, dws, dbs = (), (), (), ()
+    for chunk in tl.static_range(CHUNKS + SHIFTED):
+        cols, in_width = chunk_columns(chunk, width, BLOCK, CHUNKS, SHIFTED, LARGE)
+        scales = scales + (load_scale(W, first_rows, groups, cols, width, in_width, weight_offset),)
+        shifts = shifts + (load_vector(B, first_rows, groups, cols, width, in_width),)
+        dws = dws + (tl.zeros((KEPT, cols.shape[0]), tl.float32),)
+        dbs = dbs + (tl.zeros((KEPT, cols.shape[0]), tl.float32),)
 
-    for block in tl.range(tl.program_id(0), block_count(row_count, ROWS), tl.num_programs(0), num_stages=STAGES):
-        rows = index_range(block, ROWS, LARGE)[:, None]
+    TURN: tl.constexpr = 8 if SHIFTED else 1
+    blocks = block_count(row_count, ROWS * TURN) * TURN
+    for block in tl.range(tl.program_id(0), blocks, tl.num_programs(0), num_stages=STAGES):
+        rows = block_rows(block, ROWS, SHIFTED, LARGE)
         in_rows = rows < row_count
         mean, rstd = load_statistics(STATS, rows, row_count, CENTER)
 
-        x_hats, gradients, next_dws, next_dbs = (), (), (), ()
+        x_hats, gradients, gates, slopes, next_dws, next_dbs = (), (), (), (), (), ()
         along = tl.zeros((ROWS, BLOCK), tl.float32)
         total = tl.zeros((ROWS, BLOCK), tl.float32)
-        for chunk in tl.static_range(CHUNKS):
-            cols, in_width = chunk_columns(chunk, width, BLOCK, CHUNKS, LARGE)
-            x_hat = (load_tile(X, x_layout, rows, cols, in_rows & in_width, ALIGN) - mean) * rstd
-            dy = load_tile(DY, dy_layout, rows, cols, in_rows & in_width, ALIGN)
+        for chunk in tl.static_range(CHUNKS + SHIFTED):
+            cols, in_width = chunk_columns(chunk, width, BLOCK, CHUNKS, SHIFTED, LARGE)
+            inside = in_rows & in_width
+            x = load_tile(X, x_layout, rows, cols, inside, ALIGN)
+            dy = load_tile(DY, dy_layout, rows, cols, inside, ALIGN)
+            gate, slope = load_gate(G, g_layout, rows, cols, inside, SILU, ALIGN)
+            x_hat, dy, slope = standardize(x, dy, gate, slope, mean, rstd, GATE)
+            if GATE == "last" and DG is not None:
+                store_tile(DG, dx_layout, rows, cols, inside, slope * (x_hat * scales[chunk] + shifts[chunk]), ALIGN)
             if REREAD:
-                gradient = dy * load_scale(W, cols, in_width, weight_offset, ROWS)
+                gradient = dy * load_scale(W, rows, groups, cols, width, in_width, weight_offset, ROWS)
             else:
                 gradient = dy * scales[chunk]
-            x_hats = x_hats + (x_hat,)
-            gradients = gradients + (gradient,)
+            x_hats, gradients = x_hats + (x_hat,), gradients + (gradient,)
+            gates, slopes = gates + (gate,), slopes + (slope,)
             next_dws = next_dws + (dws[chunk] + fold_rows(dy * x_hat, KEPT, DY_CHANNEL_FIRST),)
             next_dbs = next_dbs + (dbs[chunk] + fold_rows(dy, KEPT, DY_CHANNEL_FIRST),)
-            along += gradient * x_hat
-            total += gradient
+            along, total = add_chunk(along, gradient * x_hat), add_chunk(total, gradient)
         dws, dbs = next_dws, next_dbs
 
         if PREFETCH > 0:
-            ahead = first_index(block + tl.num_programs(0), ROWS, LARGE)
+            ahead = first_index(block + AHEAD * tl.num_programs(0), ROWS, LARGE)
             prefetch(X, x_layout, ahead, row_count, width, ROWS, PREFETCH, X_CHANNEL_FIRST)
             prefetch(DY, dy_layout, ahead, row_count, width, ROWS, PREFETCH, DY_CHANNEL_FIRST)
             prefetch(STATS, (row_count, 1), ahead, row_count, 1 + CENTER, ROWS, 2, True)
             if DS is not None:
                 prefetch(DS, ds_layout, ahead, row_count, width, ROWS, PREFETCH, False)
+            if G is not None:
+                prefetch(G, g_layout, ahead, row_count, width, ROWS, PREFETCH, False)
 
         if DX is not None:
             if CENTER:
@@ -241,19 +293,25 @@ def norm_backward(
                 along_mean, gradient_mean = row_sum(along), tl.zeros((ROWS, 1), tl.float32)
             along_mean /= width
             gradient_mean /= width
-            for chunk in tl.static_range(CHUNKS):
-                cols, in_width = chunk_columns(chunk, width, BLOCK, CHUNKS, LARGE)
+            for chunk in tl.static_range(CHUNKS + SHIFTED):
+                cols, in_width = chunk_columns(chunk, width, BLOCK, CHUNKS, SHIFTED, LARGE)
                 inside = in_rows & in_width
                 x_hat, gradient = x_hats[chunk], gradients[chunk]
                 if REREAD:
                     # The other eviction policies also keep the compiler from merging these loads with the first.
                     x_hat = (load_tile(X, x_layout, rows, cols, inside, ALIGN, "evict_first") - mean) * rstd
                     dy = load_tile(DY, dy_layout, rows, cols, inside, ALIGN, "evict_first")
-                    gradient = dy * load_scale(W, cols, in_width, weight_offset, ROWS, "evict_last")
+                    gradient = dy * load_scale(
+                        W, rows, groups, cols, width, in_width, weight_offset, ROWS, "evict_last"
+                    )
                 dx = (gradient - x_hat * along_mean - gradient_mean) * rstd
+                if GATE == "first":
+                    if DG is not None:
+                        store_tile(DG, dx_layout, rows, cols, inside, dx * slopes[chunk], ALIGN)
+                    dx *= gates[chunk]
                 store_input_gradient(DS, DX, DR, ds_layout, dx_layout, rows, cols, inside, dx, ALIGN)
 
-    for chunk in tl.static_range(CHUNKS):
-        cols, in_width = chunk_columns(chunk, width, BLOCK, CHUNKS, LARGE)
-        store_column_sums(DW_PARTS, tl.program_id(0), cols, width, dws[chunk])
-        store_column_sums(DB_PARTS, tl.program_id(0), cols, width, dbs[chunk])
+    for chunk in tl.static_range(CHUNKS + SHIFTED):
+        cols, in_width = chunk_columns(chunk, width, BLOCK, CHUNKS, SHIFTED, LARGE)
+        store_column_sums(DW_PARTS, tl.program_id(0), groups, cols, width, in_width, dws[chunk])
+        store_column_sums(DB_PARTS, tl.program_id(0), groups, cols, width, in_width, dbs[chunk])

@@ -1,7 +1,8 @@
 """How rows are divided among programs and threads: what the two passes have in common."""
 
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor
@@ -19,6 +20,10 @@ MOST_SEGMENTS = 256
 # With fewer blocks of rows than this, a program's partial sums would be as much traffic as its rows.
 LEAST_BLOCKS = 4
 _WIDEST_RESIDENT_TRANSPOSED = 1024
+_MOST_CHUNKS = 32
+# Even widths are loaded in pairs at least, which is faster than shifting them.
+_SHIFTED_WIDTHS = range(385, 8192, 2)
+_SHORTEST_RUN = 16  # of columns, which is a sector in 16 bits
 
 Settings = dict[str, Any]
 
@@ -70,18 +75,52 @@ def transposing_candidates(key: Key, facts: DeviceFacts) -> list[Config]:
     return [transposing(key, facts, elements, held) for elements in sizes for held in (32, 64)]
 
 
-def common_settings(layouts: Mapping[str, Layout], config: Config, options: Options) -> Settings:
+def narrowed(config: Config, key: Key, width: int, facts: DeviceFacts) -> Config:
+    """Keys hold rounded widths. Where the real one forces short loads, a thread keeps to one load a chunk.
+
+    A row then stays with the same threads, and its last chunk wastes few lanes.
+    """
+    if config.streamed or key.channel_first != "neither" or not facts.is_gpu:
+        return config
+    shortest = max(config.block * math.gcd(VECTOR, width) // VECTOR, next_power_of_two(ceil_div(width, _MOST_CHUNKS)))
+    return replace(config, block=min(max(shortest, _SHORTEST_RUN), config.block))
+
+
+def can_shift(tensors: Sequence[Tensor | None], config: Config, options: Options) -> bool:
+    """Whether these rows need the shifted loads that `tiles` describes, and allow them."""
+    x, *others = (tensor for tensor in tensors if tensor is not None)
+    width, last = math.prod(options.normalized_shape(x.shape)), x.dim() - options.dims
+    return (
+        width in _SHIFTED_WIDTHS
+        and config.block >= 2 * VECTOR * VECTOR
+        and options.input_axis == options.output_axis == last
+        and not (options.grouped or config.streamed)
+        and all(each.itemsize == 2 and each.is_contiguous() and each.data_ptr() % 16 == 0 for each in (x, *others))
+    )
+
+
+def common_settings(
+    layouts: Mapping[str, Layout], config: Config, options: Options, groups: int | None, shifted: bool
+) -> Settings:
     """Every value that the kernels of one pass have in common, by parameter name."""
     first = layouts["x_layout"]
     largest = max(2 * first.row_count, first.width, *(layout.last_offset for layout in layouts.values()))
-    return {name: layout.argument for name, layout in layouts.items()} | {
+    turn = VECTOR if shifted else 1
+    return {
+        "g_layout": None,
+        **{name: (first.width,) if shifted else layout.argument for name, layout in layouts.items()},
+        "row_blocks": ceil_div(first.row_count, config.rows * turn) * turn,
+        "groups": groups,
         "row_count": first.row_count,
         "width": first.width,
         "weight_offset": options.weight_offset,
         "CENTER": options.center,
+        "GATE": options.gating,
+        "SILU": options.gate_activation == "silu",
         "ROWS": config.rows,
         "BLOCK": config.block,
-        "CHUNKS": ceil_div(first.width, config.block),
+        "CHUNKS": ceil_div(first.width // turn * turn, config.block),
+        "SHIFTED": shifted,
         "STAGES": config.stages,
         "SPREAD": 0 if any(layout.is_transposed for layout in layouts.values()) else config.rows,
         "X_CHANNEL_FIRST": first.is_transposed,
@@ -91,17 +130,27 @@ def common_settings(layouts: Mapping[str, Layout], config: Config, options: Opti
     }
 
 
+def group_count(x: Tensor, options: Options) -> int | None:
+    return x.shape[options.input_axis - 1] if options.grouped else None
+
+
+def keeping_to_groups(programs: int, config: Config, groups: int | None) -> int:
+    """About as many programs, so that each row of a program's tile meets one group only as they take turns."""
+    step = (groups or 1) // math.gcd(groups or 1, config.rows)
+    return max(programs // step, 1) * step
+
+
 def launch(
     plan: Plan, kernel: Any, grid: Sequence[int], pointers: Sequence[Tensor | None], settings: Settings, **more: Any
 ) -> None:
     """With those of the settings that this kernel takes."""
-    names = {*kernel.arg_names, "num_warps", "maxnreg"}
+    names = {*kernel.arg_names, "num_warps", "maxnreg", "enable_fp_fusion"}
     plan.launch(kernel, grid, *pointers, **{name: value for name, value in (settings | more).items() if name in names})
 
 
 def cut_rows(settings: Settings, config: Config, facts: DeviceFacts) -> tuple[tuple[int, int], int]:
     """The grid of row blocks by segments that fills the GPU, and the tiles in a segment."""
-    row_blocks, tiles = ceil_div(settings["row_count"], config.rows), settings["CHUNKS"]
+    row_blocks, tiles = settings["row_blocks"], settings["CHUNKS"]
     fitting = facts.sm_count * config.programs_per_sm // row_blocks
-    span = ceil_div(tiles, max(min(fitting, MOST_SEGMENTS), 1))
+    span = tiles if settings.get("whole_rows") else ceil_div(tiles, max(min(fitting, MOST_SEGMENTS), 1))
     return (row_blocks, ceil_div(tiles, span)), span

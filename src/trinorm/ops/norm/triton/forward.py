@@ -11,6 +11,7 @@ import torch
 import triton
 import triton.language as tl
 
+from trinorm.ops.norm.invariance import fixed_key, fixed_settings
 from trinorm.ops.norm.key import WIDEST_RESIDENT, Key, key_of
 from trinorm.ops.norm.layouts import kernel_layout
 from trinorm.ops.norm.options import Options
@@ -18,8 +19,11 @@ from trinorm.ops.norm.triton.configs import (
     MOST_THREADS,
     VECTOR,
     Config,
+    can_shift,
     common_settings,
+    group_count,
     launch,
+    narrowed,
     streaming,
     threads_of_row,
     transposing,
@@ -28,9 +32,12 @@ from trinorm.ops.norm.triton.configs import (
 )
 from trinorm.ops.norm.triton.streamed_forward import normalize_streamed
 from trinorm.ops.norm.triton.tiles import (
+    add_chunk,
     aligned,
+    block_rows,
     chunk_columns,
-    index_range,
+    head_of,
+    load_gate,
     load_sum,
     per_element,
     refine,
@@ -41,7 +48,7 @@ from trinorm.ops.norm.triton.tiles import (
 )
 from trinorm.runtime.device import DeviceFacts
 from trinorm.runtime.plans import Plan
-from trinorm.runtime.sizes import ceil_div, next_power_of_two
+from trinorm.runtime.sizes import next_power_of_two
 from trinorm.tuning.store import configure
 from trinorm.tuning.tunable import Tunable
 
@@ -76,55 +83,84 @@ def _usual(key: Key, facts: DeviceFacts) -> Config:
 def _resident_forward(key: Key, facts: DeviceFacts, held: int) -> Config:
     # Two programs of 512 threads fit a multiprocessor, and one loads while the other computes.
     row_threads = threads_of_row(key.width, held, 512 if key.width <= 512 * 32 else MOST_THREADS)
-    block, threads = min(row_threads * VECTOR, key.width), max(row_threads, 128)
+    block, threads = min(row_threads * VECTOR, next_power_of_two(key.width)), max(row_threads, 128)
     rows = threads // row_threads * (next_power_of_two(held // VECTOR) if key.width <= 256 else 1)
     return Config(rows, block, warps_of(threads, facts))
 
 
 TUNABLE = Tunable("norm.forward", Key, candidates)
+GATED = Tunable("norm.gated_forward", Key, candidates)
 
 
-def normalize(plan: Plan, pointers: Sequence[Any], options: Options) -> None:
+def normalize(plan: Plan, pointers: Sequence[Any], options: Options, is_invariant: bool) -> None:
     """`pointers` are the kernel's."""
-    x, residual, _, _, y, total, _ = pointers
-    config = configure(plan, TUNABLE, key_of(x, y, residual, options, is_backward=False))
+    x, residual, gate, _, _, y, total, _ = pointers
+    key = key_of(x, y, gate if options.gating else residual, options, is_backward=False)
     layouts = {
         name: kernel_layout(x if tensor is None else tensor, options.input_axis, options.dims)
-        for name, tensor in (("x_layout", x), ("r_layout", residual), ("s_layout", total))
+        for name, tensor in (("x_layout", x), ("r_layout", residual), ("s_layout", total), ("g_layout", gate))
+        if name != "g_layout" or options.gating
     }
     layouts["y_layout"] = kernel_layout(y, options.output_axis, options.dims)
-    settings = common_settings(layouts, config, options)
+    if is_invariant:
+        key = fixed_key(key, x, options)
+    config = _usual(key, plan.facts) if is_invariant else configure(plan, GATED if options.gating else TUNABLE, key)
+    # A shift changes the order of a row's sums with its place in the batch.
+    shifted = not is_invariant and can_shift((x, residual, gate, y, total), config, options)
+    config = _fitted(config, key, layouts["x_layout"].width, shifted, plan.facts)
+    settings = common_settings(layouts, config, options, group_count(x, options), shifted)
+    settings |= fixed_settings(key, settings) if is_invariant else {}
     settings |= {"eps": options.eps, "REFINE": (options.sum_dtype or x.dtype) == torch.float32}
     if config.streamed:
         normalize_streamed(plan, pointers, config, settings)
     else:
-        launch(plan, norm_forward, (ceil_div(settings["row_count"], config.rows),), pointers, settings)
+        launch(plan, norm_forward, (settings["row_blocks"],), pointers, settings)
+
+
+def _fitted(config: Config, key: Key, width: int, shifted: bool, facts: DeviceFacts) -> Config:
+    """For the real width, which the key holds rounded up."""
+    if shifted:
+        # The ends of a row cost each thread the same, however much else it holds.
+        return _resident_forward(key, facts, 48)
+    if 32 < width <= 96 and width != 64 and key.channel_first == "neither" and facts.is_gpu and not config.streamed:
+        # Shorter runs split too many sectors, and longer ones leave too many lanes idle.
+        return Config(32, 32, warps_of(128, facts))
+    return narrowed(config, key, width, facts)
 
 
 @triton.jit
 def norm_forward(
-    X, R, W, B, Y, S, STATS,
-    x_layout, r_layout, y_layout, s_layout, row_count, width, eps, weight_offset,
-    CENTER: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, CHUNKS: tl.constexpr,
+    X, R, G, W, B, Y, S, STATS,
+    x_layout, r_layout, g_layout, y_layout, s_layout, row_count, groups, width, eps, weight_offset,
+    CENTER: tl.constexpr, GATE: tl.constexpr, SILU: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr, CHUNKS: tl.constexpr, SHIFTED: tl.constexpr,
     REFINE: tl.constexpr, SPREAD: tl.constexpr, ALIGN: tl.constexpr, LARGE: tl.constexpr,
 ):  # fmt: skip
     width = aligned(width, ALIGN)
-    rows = index_range(tl.program_id(0), ROWS, LARGE)[:, None]
+    rows = block_rows(tl.program_id(0), ROWS, SHIFTED, LARGE)
     in_rows = rows < row_count
+    if SHIFTED:
+        if W is not None:
+            W += head_of(width)
+        if B is not None:
+            B += head_of(width)
 
-    xs = ()
+    xs, gates = (), ()
     total = tl.zeros((ROWS, BLOCK), tl.float32)
-    for chunk in tl.static_range(CHUNKS):
-        cols, in_width = chunk_columns(chunk, width, BLOCK, CHUNKS, LARGE)
+    for chunk in tl.static_range(CHUNKS + SHIFTED):
+        cols, in_width = chunk_columns(chunk, width, BLOCK, CHUNKS, SHIFTED, LARGE)
         x = load_sum(X, R, S, x_layout, r_layout, rows, cols, in_rows & in_width, ALIGN)
-        xs = xs + (x,)
-        total += x
+        gate, _ = load_gate(G, g_layout, rows, cols, in_rows & in_width, SILU, ALIGN)
+        if GATE == "first":
+            x *= gate
+        xs, gates = xs + (x,), gates + (gate,)
+        total = add_chunk(total, x)
 
     if S is not None:
         # In place, S is R: no thread may write it while another has yet to read it.
         tl.debug_barrier()
-        for chunk in tl.static_range(CHUNKS):
-            cols, in_width = chunk_columns(chunk, width, BLOCK, CHUNKS, LARGE)
+        for chunk in tl.static_range(CHUNKS + SHIFTED):
+            cols, in_width = chunk_columns(chunk, width, BLOCK, CHUNKS, SHIFTED, LARGE)
             store_tile(S, s_layout, rows, cols, in_rows & in_width, xs[chunk], ALIGN)
 
     mean = tl.zeros((ROWS, 1), tl.float32)
@@ -133,14 +169,14 @@ def norm_forward(
     deviations = ()
     total = tl.zeros((ROWS, BLOCK), tl.float32)
     squares = tl.zeros((ROWS, BLOCK), tl.float32)
-    for chunk in tl.static_range(CHUNKS):
+    for chunk in tl.static_range(CHUNKS + SHIFTED):
         deviation = xs[chunk]
         if CENTER:
-            cols, in_width = chunk_columns(chunk, width, BLOCK, CHUNKS, LARGE)
+            cols, in_width = chunk_columns(chunk, width, BLOCK, CHUNKS, SHIFTED, LARGE)
             deviation = tl.where(in_width, deviation - mean, 0.0)
         deviations = deviations + (deviation,)
-        total += deviation
-        squares += deviation * deviation
+        total = add_chunk(total, deviation)
+        squares = add_chunk(squares, deviation * deviation)
 
     drift = tl.zeros((ROWS, 1), tl.float32)
     if CENTER and REFINE:
@@ -149,9 +185,12 @@ def norm_forward(
         square = row_sum(squares)
     rstd = tl.rsqrt(square / width + eps)
 
-    for chunk in tl.static_range(CHUNKS):
-        cols, in_width = chunk_columns(chunk, width, BLOCK, CHUNKS, LARGE)
-        y = scale_and_shift((deviations[chunk] - drift) * rstd, W, B, cols, in_width, weight_offset, SPREAD)
+    for chunk in tl.static_range(CHUNKS + SHIFTED):
+        cols, in_width = chunk_columns(chunk, width, BLOCK, CHUNKS, SHIFTED, LARGE)
+        x_hat = (deviations[chunk] - drift) * rstd
+        y = scale_and_shift(x_hat, W, B, rows, groups, cols, width, in_width, weight_offset, SPREAD)
+        if GATE == "last":
+            y *= gates[chunk]
         store_tile(Y, y_layout, rows, cols, in_rows & in_width, y, ALIGN)
     if STATS is not None:
         store_statistics(STATS, rows, row_count, in_rows, mean + drift, rstd, CENTER)

@@ -21,6 +21,7 @@ from trinorm.ops.norm.triton.tiles import (
     aligned,
     first_index,
     index_range,
+    load_gate,
     load_statistics,
     load_sum,
     load_tile,
@@ -37,15 +38,15 @@ from trinorm.runtime.plans import Plan
 
 
 def normalize_streamed(plan: Plan, pointers: Sequence[Any], config: Config, settings: Settings) -> None:
-    x, residual, weight, bias, y, total, statistics = pointers
+    x, residual, gate, weight, bias, y, total, statistics = pointers
     (grid, span), row_count = cut_rows(settings, config, plan.facts), settings["row_count"]
     if grid[1] > 1:
         moments = plan.new((grid[1], 2, row_count), torch.float32)
         statistics = plan.new((2, row_count), torch.float32) if statistics is None else statistics
         segments = {"segment_count": grid[1], "segment_width": span * config.block, "SEGMENTS": MOST_SEGMENTS}
-        launch(plan, norm_segment_moments, grid, (x, residual, total, moments), settings, span=span)
+        launch(plan, norm_segment_moments, grid, (x, residual, gate, total, moments), settings, span=span)
         launch(plan, norm_merge_moments, (row_count,), (moments, statistics), settings, num_warps=1, **segments)
-    pointers = (x, residual, weight, bias, y, total, statistics)
+    pointers = (x, residual, gate, weight, bias, y, total, statistics)
     launch(plan, norm_streamed_forward, grid, pointers, settings, span=span, CUT=grid[1] > 1)
 
 
@@ -59,9 +60,9 @@ def store_sum(S, s_layout, rows, cols, inside, x, ALIGN: tl.constexpr):
 
 @triton.jit
 def scan_segment(
-    X, R, S, x_layout, r_layout, s_layout, rows, in_rows, width, span,
-    CENTER: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, REFINE: tl.constexpr,
-    ALIGN: tl.constexpr, LARGE: tl.constexpr, WRITE_SUM: tl.constexpr,
+    X, R, G, S, x_layout, r_layout, g_layout, s_layout, rows, in_rows, width, span,
+    CENTER: tl.constexpr, GATE: tl.constexpr, SILU: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    REFINE: tl.constexpr, ALIGN: tl.constexpr, LARGE: tl.constexpr, WRITE_SUM: tl.constexpr,
 ):  # fmt: skip
     """The segment's mean and sum of squared deviations, merged tile by tile (Chan's formula)."""
     first, end = segment_tiles(width, span, BLOCK)
@@ -72,6 +73,8 @@ def scan_segment(
         cols = index_range(tile, BLOCK, LARGE)
         inside = in_rows & (cols < width)
         x = load_sum(X, R, S, x_layout, r_layout, rows, cols, inside, ALIGN, "evict_last")
+        if GATE == "first":
+            x *= load_gate(G, g_layout, rows, cols, inside, SILU, ALIGN, "evict_last")[0]
         if WRITE_SUM:
             store_sum(S, s_layout, rows, cols, inside, x, ALIGN)
         if CENTER:
@@ -95,16 +98,16 @@ def scan_segment(
 
 @triton.jit(do_not_specialize=["span"])
 def norm_segment_moments(
-    X, R, S, MOMENTS,
-    x_layout, r_layout, s_layout, row_count, width, span,
-    CENTER: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, REFINE: tl.constexpr,
-    ALIGN: tl.constexpr, LARGE: tl.constexpr,
+    X, R, G, S, MOMENTS,
+    x_layout, r_layout, g_layout, s_layout, row_count, width, span,
+    CENTER: tl.constexpr, GATE: tl.constexpr, SILU: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    REFINE: tl.constexpr, ALIGN: tl.constexpr, LARGE: tl.constexpr,
 ):  # fmt: skip
     rows = index_range(tl.program_id(0), ROWS, LARGE)[:, None]
     in_rows = rows < row_count
     mean, square = scan_segment(
-        X, R, S, x_layout, r_layout, s_layout, rows, in_rows, aligned(width, ALIGN), span,
-        CENTER, ROWS, BLOCK, REFINE, ALIGN, LARGE, False,
+        X, R, G, S, x_layout, r_layout, g_layout, s_layout, rows, in_rows, aligned(width, ALIGN), span,
+        CENTER, GATE, SILU, ROWS, BLOCK, REFINE, ALIGN, LARGE, False,
     )  # fmt: skip
     store_segment(MOMENTS, rows, row_count, mean, square)
 
@@ -134,9 +137,10 @@ def norm_merge_moments(
 
 @triton.jit(do_not_specialize=["span"])
 def norm_streamed_forward(
-    X, R, W, B, Y, S, STATS,
-    x_layout, r_layout, y_layout, s_layout, row_count, width, span, eps, weight_offset,
-    CENTER: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, REFINE: tl.constexpr, CUT: tl.constexpr,
+    X, R, G, W, B, Y, S, STATS,
+    x_layout, r_layout, g_layout, y_layout, s_layout, row_count, groups, width, span, eps, weight_offset,
+    CENTER: tl.constexpr, GATE: tl.constexpr, SILU: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    REFINE: tl.constexpr, CUT: tl.constexpr,
     SPREAD: tl.constexpr, ALIGN: tl.constexpr, LARGE: tl.constexpr,
 ):  # fmt: skip
     """Rows that are CUT come with their STATS. A whole row is scanned here, so that its second pass finds it in L2."""
@@ -147,8 +151,8 @@ def norm_streamed_forward(
         mean, rstd = load_statistics(STATS, rows, row_count, CENTER)
     else:
         mean, square = scan_segment(
-            X, R, S, x_layout, r_layout, s_layout, rows, in_rows, width, span,
-            CENTER, ROWS, BLOCK, REFINE, ALIGN, LARGE, True,
+            X, R, G, S, x_layout, r_layout, g_layout, s_layout, rows, in_rows, width, span,
+            CENTER, GATE, SILU, ROWS, BLOCK, REFINE, ALIGN, LARGE, True,
         )  # fmt: skip
         rstd = tl.rsqrt(square / width + eps)
         if STATS is not None:
@@ -166,5 +170,10 @@ def norm_streamed_forward(
         else:
             x = load_sum(X, R, S, x_layout, r_layout, rows, cols, inside, ALIGN, "evict_first")
             store_sum(S, s_layout, rows, cols, inside, x, ALIGN)
-        y = scale_and_shift((x - mean) * rstd, W, B, cols, cols < width, weight_offset, SPREAD)
+        gate, _ = load_gate(G, g_layout, rows, cols, inside, SILU, ALIGN, "evict_first")
+        if GATE == "first":
+            x *= gate
+        y = scale_and_shift((x - mean) * rstd, W, B, rows, groups, cols, width, cols < width, weight_offset, SPREAD)
+        if GATE == "last":
+            y *= gate
         store_tile(Y, y_layout, rows, cols, inside, y, ALIGN, "evict_first")

@@ -4,6 +4,12 @@ A tile is `[rows, cols]`, where `rows` is a column of indices and `cols` is flat
 `(col_stride, stride[, size, stride[, size, stride]])`: rows are counted through up to three dimensions, innermost
 first. Triton specializes on the strides that are 1, and vectorizes along them, so the same kernels serve row-major and
 channel-first tensors.
+
+Dense rows of an odd width start anywhere within a *word* of 8 elements, but every eighth row starts at
+the same place. So a program may be SHIFTED: it keeps to such rows, and counts columns from their first whole word, so
+that it can load words. The few columns before and after those are one more chunk. Its layouts are `(width,)`.
+
+GATE is "first", "last" or "", as in the options. `groups` is None, or the number of rows of the weight and bias.
 """
 
 import triton
@@ -28,6 +34,15 @@ def index_range(block, SIZE: tl.constexpr, LARGE: tl.constexpr):
 
 
 @triton.jit
+def block_rows(block, ROWS: tl.constexpr, SHIFTED: tl.constexpr, LARGE: tl.constexpr):
+    if SHIFTED:
+        rows = index_range(block // 8, ROWS, LARGE) * 8 + block % 8
+    else:
+        rows = index_range(block, ROWS, LARGE)
+    return rows[:, None]
+
+
+@triton.jit
 def aligned(multiple, ALIGN: tl.constexpr):
     """The same value. Triton only notices multiples of 16 by itself, and would load a width of 72 one by one."""
     return multiple // ALIGN * ALIGN
@@ -35,16 +50,20 @@ def aligned(multiple, ALIGN: tl.constexpr):
 
 @triton.jit
 def offsets(layout, rows, cols, ALIGN: tl.constexpr):
-    if len(layout) == 2:
-        start = rows * aligned(layout[1], ALIGN)
+    if len(layout) == 1:
+        at = aligned(rows * layout[0] + 7, 8) + cols[None, :]
     else:
-        outer = rows // layout[2]
-        start = rows % layout[2] * aligned(layout[1], ALIGN)
-        if len(layout) == 4:
-            start += outer * aligned(layout[3], ALIGN)
+        if len(layout) == 2:
+            start = rows * aligned(layout[1], ALIGN)
         else:
-            start += outer % layout[4] * aligned(layout[3], ALIGN) + outer // layout[4] * aligned(layout[5], ALIGN)
-    return start + cols[None, :] * layout[0]
+            outer = rows // layout[2]
+            start = rows % layout[2] * aligned(layout[1], ALIGN)
+            if len(layout) == 4:
+                start += outer * aligned(layout[3], ALIGN)
+            else:
+                start += outer % layout[4] * aligned(layout[3], ALIGN) + outer // layout[4] * aligned(layout[5], ALIGN)
+        at = start + cols[None, :] * layout[0]
+    return at
 
 
 @triton.jit
@@ -83,13 +102,46 @@ def load_sum(X, R, S, x_layout, r_layout, rows, cols, inside, ALIGN: tl.constexp
 
 
 @triton.jit
-def load_vector(V, cols, in_width, SPREAD: tl.constexpr, EVICT: tl.constexpr = None):
+def load_gate(G, layout, rows, cols, inside, SILU: tl.constexpr, ALIGN: tl.constexpr, EVICT: tl.constexpr = None):
+    """Its activation, and the slope of that."""
+    if G is None:
+        activation, slope = 1.0, 0.0
+    else:
+        gate = load_tile(G, layout, rows, cols, inside, ALIGN, EVICT)
+        sigmoid = tl.sigmoid(gate)
+        if SILU:
+            activation = gate * sigmoid
+            slope = sigmoid + activation * (1 - sigmoid)
+        else:
+            activation = sigmoid
+            slope = sigmoid * (1 - sigmoid)
+    return activation, slope
+
+
+@triton.jit
+def standardize(x, dy, activation, slope, mean, rstd, GATE: tl.constexpr):
+    """The normalized row, the gradient that reaches the norm's result, and one of the two factors of the gate's."""
+    if GATE == "first":
+        slope *= x
+        x *= activation
+    elif GATE == "last":
+        slope *= dy
+        dy *= activation
+    return (x - mean) * rstd, dy, slope
+
+
+@triton.jit
+def load_vector(V, rows, groups, cols, width, in_width, SPREAD: tl.constexpr = 0, EVICT: tl.constexpr = None):
     """A weight or bias, ready to broadcast over a tile.
 
     Loaded as `[1, cols]`, it would make Triton move whole tiles into the vector's arrangement among the threads. So
     it is either loaded for each of SPREAD rows, as the tile is, or flat, in which case it is the one to be moved.
     """
-    if SPREAD > 0:
+    if V is None:
+        vector = tl.zeros((1, 1), tl.float32)
+    elif groups is not None:
+        vector = tl.load(V + rows % groups * width + cols[None, :], in_width[None, :], 0.0, eviction_policy=EVICT)
+    elif SPREAD > 0:
         vector = tl.load(
             tl.broadcast_to(V + cols[None, :], SPREAD, cols.shape[0]), in_width[None, :], 0.0, eviction_policy=EVICT
         )
@@ -99,19 +151,21 @@ def load_vector(V, cols, in_width, SPREAD: tl.constexpr, EVICT: tl.constexpr = N
 
 
 @triton.jit
-def load_scale(W, cols, in_width, weight_offset, SPREAD: tl.constexpr = 0, EVICT: tl.constexpr = None):
+def load_scale(
+    W, rows, groups, cols, width, in_width, weight_offset, SPREAD: tl.constexpr = 0, EVICT: tl.constexpr = None
+):
     if W is None:
         scale = tl.full((1, 1), 1.0, tl.float32)
     else:
-        scale = load_vector(W, cols, in_width, SPREAD, EVICT) + weight_offset
+        scale = load_vector(W, rows, groups, cols, width, in_width, SPREAD, EVICT) + weight_offset
     return scale
 
 
 @triton.jit
-def scale_and_shift(x_hat, W, B, cols, in_width, weight_offset, SPREAD: tl.constexpr):
-    y = x_hat * load_scale(W, cols, in_width, weight_offset, SPREAD)
+def scale_and_shift(x_hat, W, B, rows, groups, cols, width, in_width, weight_offset, SPREAD: tl.constexpr):
+    y = x_hat * load_scale(W, rows, groups, cols, width, in_width, weight_offset, SPREAD)
     if B is not None:
-        y += load_vector(B, cols, in_width, SPREAD)
+        y += load_vector(B, rows, groups, cols, width, in_width, SPREAD)
     return y
 
 
@@ -172,21 +226,46 @@ def store_input_gradient(DS, DX, DR, ds_layout, dx_layout, rows, cols, inside, d
 
 
 @triton.jit
-def store_column_sums(PARTS, part, cols, width, tile):
+def store_column_sums(PARTS, part, groups, cols, width, in_width, tile):
+    """A program whose tile's rows each stayed with one group leaves them apart."""
     if PARTS is not None:
-        sums = tl.sum(tile, 0)
-        tl.store(PARTS + part.to(tl.int64) * width + cols, sums.to(PARTS.dtype.element_ty), cols < width)
+        if groups is None:
+            sums = tl.sum(tile, 0)
+            tl.store(PARTS + part.to(tl.int64) * width + cols, sums.to(PARTS.dtype.element_ty), in_width)
+        else:
+            rows = index_range(part, tile.shape[0], True)[:, None]
+            tl.store(PARTS + rows * width + cols[None, :], tile, in_width[None, :])
 
 
 @triton.jit
-def chunk_columns(chunk: tl.constexpr, width, BLOCK: tl.constexpr, CHUNKS: tl.constexpr, LARGE: tl.constexpr):
-    """A chunk's columns, and which of them exist. Only the last chunk can pass the width."""
-    cols = index_range(chunk, BLOCK, LARGE)
-    if chunk == CHUNKS - 1:
-        in_width = cols < width
+def head_of(width):
+    """The columns before the first whole word of a SHIFTED program's rows."""
+    return (8 - tl.program_id(0) % 8 * width % 8) % 8
+
+
+@triton.jit
+def chunk_columns(
+    chunk: tl.constexpr, width, BLOCK: tl.constexpr, CHUNKS: tl.constexpr, SHIFTED: tl.constexpr, LARGE: tl.constexpr
+):
+    """A chunk's columns, and which of them exist. Only the last chunk can pass the width, or the last whole word."""
+    end = aligned(width - head_of(width), 8) if SHIFTED else width
+    if chunk == CHUNKS:
+        # A column for each thread, though at most 14 exist.
+        cols = index_range(0, BLOCK // 8, LARGE) - 8
+        cols += tl.where(cols < 0, 0, end)
+        in_width = (cols >= -head_of(width)) & (cols < width - head_of(width))
     else:
-        in_width = tl.full((BLOCK,), 1, tl.int1)
+        cols = index_range(chunk, BLOCK, LARGE)
+        in_width = cols < end if chunk == CHUNKS - 1 else tl.full((BLOCK,), 1, tl.int1)
     return cols, in_width
+
+
+@triton.jit
+def add_chunk(total, chunk):
+    """Lane by lane, for a later `row_sum`. A lane of the two ends of shifted rows is shared out among a word's."""
+    if chunk.shape[1] < total.shape[1]:
+        chunk = tl.reshape(tl.broadcast_to(chunk[:, :, None] * 0.125, chunk.shape[0], chunk.shape[1], 8), total.shape)
+    return total + chunk
 
 
 @triton.jit
