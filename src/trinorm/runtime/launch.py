@@ -1,9 +1,11 @@
 """One kernel launch, with everything fixed but the addresses of its tensors."""
 
 import contextlib
+import os
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -23,6 +25,7 @@ _one_build = threading.Lock()
 # A CUDA graph may replay a kernel long after its plan is gone.
 _loaded: dict[int, Any] = {}
 _unbuildable: dict[Hashable, str] = {}
+_met: set[Hashable] = set()
 
 
 @contextlib.contextmanager
@@ -157,6 +160,25 @@ class Launch:
             launch()
 
         return direct
+
+
+def compile_together(launches: Sequence[Launch]) -> None:
+    """Give `build` a head start. Most of a compilation runs outside Python, so threads can share the work."""
+    new = {variant: launch for launch in launches if (variant := launch.variant) not in _met}
+    _met.update(new)
+    if len(new) > 1:
+        with _one_build, ThreadPoolExecutor(min(len(new), os.cpu_count() or 1), "trinorm") as threads:
+            # Their errors are dropped, since `build` meets each again.
+            for launch in new.values():
+                threads.submit(_compile_on_its_device, launch)
+
+
+def _compile_on_its_device(launch: Launch) -> None:
+    if launch.facts.device.type == "cuda":
+        torch.cuda.set_device(launch.facts.device)
+    compiled = launch.compile()
+    if launch.facts.capability:
+        internals.build_launcher(compiled)
 
 
 class _Address(int):

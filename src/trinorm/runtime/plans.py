@@ -17,7 +17,7 @@ from torch import Tensor
 from trinorm.runtime import internals
 from trinorm.runtime.backend import CannotServe, is_interpreting
 from trinorm.runtime.device import DeviceFacts
-from trinorm.runtime.launch import Launch, recordings
+from trinorm.runtime.launch import Launch, compile_together, recordings
 from trinorm.runtime.tracing import is_capturing
 
 # By name. One that is absent is None.
@@ -157,6 +157,8 @@ class Plan:
         with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
             if device.type == "cuda":
                 _bind_context()
+                if not is_interpreting():
+                    compile_together(self.launches)
             for launch in self.launches:
                 launch.build()
 

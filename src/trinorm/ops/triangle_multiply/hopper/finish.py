@@ -89,8 +89,7 @@ def launch(
         S=FinishShape(
             **finish_constants(packed, scale, config),
             follows_product=spends_t,
-            # Only in such rows does each line of L2 belong to one tile.
-            discards_t=spends_t and stays_in_l2(t) and t.shape[-1] % 64 == 0,
+            discards_t=spends_t and stays_in_l2(t),
             norm_in_offset=halves,
             norm_out_offset=halves + 2 * width,
             out_bias_offset=2 * width + 2 * hidden + (0 if packed.options.gate_before else halves),
@@ -104,9 +103,11 @@ def discard(Spent, T, place, S: gl.constexpr):
     """Drop a tile of t from L2, one 128-byte line for each channel, so that it is never written to DRAM."""
     channel = gl.arange(0, 128, layout=THREADS) % (64 * S.t_blocks)
     Spent += place[0] * T.strides[0] + place[1] * T.strides[1] + place[2]
+    # Only in rows of whole lines does each line belong to one tile.
     gl.inline_asm_elementwise(
-        "discard.global.L2 [$1], 128; // $0", "=r,l,~{memory}", [Spent + channel * T.strides[2]], gl.int32, False, 1
-    )
+        "{ .reg .pred p; setp.eq.u32 p, $2, 0; @p discard.global.L2 [$1], 128; } // $0",
+        "=r,l,r,~{memory}", [Spent + channel * T.strides[2], T.shape[3] & 63], gl.int32, False, 1,
+    )  # fmt: skip
 
 
 @gluon.jit
