@@ -11,6 +11,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
+from trinorm.bench.limits import tf32
 from trinorm.ops.registry import OPERATIONS
 from trinorm.runtime.arithmetic import operand_dtype
 from trinorm.runtime.device import device_facts
@@ -95,7 +96,8 @@ def test_values_and_gradients_against_float64(case, training, backend, monkeypat
     assert [route.backend for route in routes[-len(passes) :]] == [
         next(plans_of(each, device_facts(DEVICE))).backend if backend == "auto" else backend for each in passes
     ]
-    plain = evaluate(operation, inputs, options, training)
+    with tf32(getattr(options, "arithmetic", None) == "tf32"):
+        plain = evaluate(operation, inputs, options, training)
     exact = evaluate(operation, *widened(inputs, options, torch.float64), training)
     arithmetic = operand_dtype(options.arithmetic) if hasattr(options, "arithmetic") else None
     for name in exact:

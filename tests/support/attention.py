@@ -86,7 +86,9 @@ def assert_like_plain(fused, plain, tensors, arithmetic=None):
     largest = max(values.abs().max() for values in exact.values())
     for name, values in ours.items():
         if exact[name].abs().max() > 1e-9 * largest:
-            assert_as_accurate(values, eager[name], exact[name], arithmetic=arithmetic, name=name)
+            # Tensor cores truncate, so each product in a chain shrinks an fp32 result by about an ulp.
+            ulps = 16 if values.is_cuda and ours["y"].dtype == torch.float32 else 1
+            assert_as_accurate(values, eager[name], exact[name], arithmetic=arithmetic, name=name, ulps=ulps)
         else:
             # A bias that shifts all of a softmax's logits has no gradient but rounding.
             assert values.abs().max() <= 16 * torch.finfo(arithmetic or ours["y"].dtype).eps * largest, name

@@ -6,11 +6,13 @@ cover many variants in the time that one could.
 
 import json
 import random
+import re
 import sys
 
 import torch
 import triton
 
+from support.descriptors import unset_descriptors
 from support.targets import TARGETS, cuobjdump, spilled_bytes
 from trinorm.ops.registry import OPERATIONS
 from trinorm.tuning.buckets import both_passes, plans_of, usual_rehearsals
@@ -59,12 +61,11 @@ def main(arch, seed):
             report["error"] = f"{type(error).__name__}: {str(error)[-1000:]}"
         else:
             report |= {"shared": compiled.metadata.shared, "spilled": spilled_bytes(compiled) if must_not_spill else 0}
+            code = cuobjdump(compiled, "-sass") if arch == TUNED_ARCH else ""
+            report["unset"] = unset_descriptors(code) if code else []
             if ".hopper." in name:
-                code = cuobjdump(compiled, "-sass").splitlines()
                 # A copy with a cache policy names it as a further descriptor.
-                found = [
-                    kind for kind, copy in COPIES.items() if any(copy in line and "desc[" in line for line in code)
-                ]
+                found = [kind for kind, copy in COPIES.items() if re.search(rf"{copy}.*desc\[", code)]
                 report["hints"] = {"asked": sorted(launch.evict_first), "found": found}
         print(json.dumps(report))
 

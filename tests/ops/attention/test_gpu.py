@@ -2,11 +2,24 @@
 
 import pytest
 import torch
-from support.attention import on_kernels, plain_attention, random_attention, with_gradients
+from support.attention import check_attention, on_kernels, plain_attention, random_attention, with_gradients
 
 import trinorm
 
 pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(
+    ("head_size", "bias_dtype"), [(16, torch.bfloat16), (32, torch.bfloat16), (32, torch.float32), (48, torch.bfloat16)]
+)
+def test_the_hopper_kernels_with_each_kind_of_mask_and_with_idle_workers(device, head_size, bias_dtype, monkeypatch):
+    monkeypatch.setenv("TRINORM_BACKEND", "hopper")
+    tensors = random_attention((2, 35, 3), 401, 333, head_size, device, torch.bfloat16)
+    tensors["bias"] = tensors["bias"].to(bias_dtype)
+    lengths = torch.linspace(0, 333, 35, device=device)[:, None, None, None]
+    for mask in (torch.arange(333, device=device) < lengths, torch.rand(35, 1, 1, 333, device=device) > 0.3, None):
+        check_attention(tensors, mask)
 
 
 @pytest.mark.parametrize("backend", ["auto", "triton"])

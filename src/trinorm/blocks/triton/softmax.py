@@ -26,19 +26,38 @@ def is_trusted(total):
 
 
 @triton.jit
-def rounded(x, BITS: tl.constexpr):
-    """Without its last BITS bits, by Veltkamp's splitting. Converting and back would compete with the exponentials."""
-    return tl.fma(x, tl.full(x.shape, -(2.0**BITS), tl.float32), x * (2.0**BITS + 1))
+def new_totals(q):
+    """For `add_keys`. In 16 bits the tensor cores add up the weights, in each column of a product with ones."""
+    if q.dtype == tl.float32:
+        totals = tl.zeros([q.shape[0]], tl.float32)
+    else:
+        totals = tl.zeros([q.shape[0], 16], tl.float32)
+    return totals
 
 
 @triton.jit
-def add_keys(logits, values, out, total, PRECISION: tl.constexpr):
-    """Add a tile's weighted values and its weights, with no maximum. The caller must check `is_trusted(total)`."""
+def final_total(totals):
+    if len(totals.shape) == 2:
+        totals = tl.sum(totals, 1) / 16
+    return totals
+
+
+@triton.jit
+def add_keys(logits, values, out, totals, PRECISION: tl.constexpr):
+    """Add a tile's weighted values and its weights, with no maximum. The caller must check that the sum `is_trusted`.
+
+    It is that of the rounded weights, or one key that has all the weight would not get a share of one.
+    """
     weights = tl.exp2(logits)
-    if values.dtype == tl.bfloat16 or PRECISION == "tf32":
-        weights = rounded(weights, 16 if values.dtype == tl.bfloat16 else 13)
-    # The sum must be that of the rounded weights, or one key that has all the weight would not get a share of one.
-    return tl.dot(weights.to(values.dtype), values, out, input_precision=PRECISION), total + tl.sum(weights, 1)
+    if values.dtype == tl.float32:
+        if PRECISION == "tf32":
+            # Veltkamp's splitting. A conversion would compete with the exponentials.
+            weights = tl.fma(weights, tl.full(weights.shape, -(2.0**13), tl.float32), weights * (2.0**13 + 1))
+        totals += tl.sum(weights, 1)
+    else:
+        weights = weights.to(values.dtype)
+        totals = tl.dot(weights, tl.full([values.shape[0], 16], 1, tl.float32).to(values.dtype), totals)
+    return tl.dot(weights, values, out, input_precision=PRECISION), totals
 
 
 @triton.jit

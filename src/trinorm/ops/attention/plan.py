@@ -8,7 +8,7 @@ from torch import Tensor
 from trinorm.blocks.triton.sums import add_shares
 from trinorm.ops.attention.problem import Problem
 from trinorm.ops.attention.reference import Options
-from trinorm.ops.attention.steps import attend, attend_backward
+from trinorm.ops.attention.steps import attend, attend_backward, require_own_kernels
 from trinorm.ops.attention.triton.copy import as_operand
 from trinorm.ops.attention.triton.mask import read_mask
 from trinorm.runtime.plans import Plan, Tensors
@@ -78,8 +78,9 @@ def _problem(plan: Plan, lines: Lines, given: Tensors, options: Options) -> Prob
     is_double = any(given[name].dtype == torch.float64 for name in ("q", "k", "v", "bias"))
     plan.require(not is_double, "the kernels take no float64")
     (batch, rows), (heads, queries), keys = lines.sizes, given["q"].shape[-3:-1], given["k"].shape[-2]
-    plan.require(plan.backend != "hopper", "it has no Hopper kernels")
     q, k, v = (as_operand(plan, lines.read(given[name]), options.arithmetic) for name in "qkv")
     mask = None if given["mask"] is None else lines.read(given["mask"])[:, :, 0, 0].expand(batch, rows, keys)
     kept = read_mask(plan, mask, (batch, rows, keys), is_additive=options.additive_mask)
-    return Problem(q, k, v, lines.bias.expand(batch, heads, queries, keys), kept, options.scale, options.arithmetic)
+    problem = Problem(q, k, v, lines.bias.expand(batch, heads, queries, keys), kept, options.scale, options.arithmetic)
+    require_own_kernels(plan, problem)
+    return problem

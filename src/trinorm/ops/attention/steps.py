@@ -1,20 +1,49 @@
-"""The launches of attention, for any plan that has a `Problem`."""
+"""The launches of attention, for any plan that has a `Problem`. A Hopper plan gets portable kernels where it must."""
 
+import importlib
+from typing import Any
+
+import torch
 from torch import Tensor
 
 from trinorm.ops.attention.problem import MANY_ROWS, Problem
-from trinorm.ops.attention.triton.bias_backward import bias_backward
 from trinorm.ops.attention.triton.copy import with_aligned_rows
-from trinorm.ops.attention.triton.forward import forward
-from trinorm.ops.attention.triton.keys_backward import keys_backward
-from trinorm.ops.attention.triton.queries_backward import queries_backward
+from trinorm.ops.attention.triton.forward import repair
 from trinorm.ops.attention.triton.upstream import read_upstream
 from trinorm.runtime.plans import Plan
 
 
+def hopper_obstacle(problem: Problem) -> str | None:
+    """Why the Hopper kernels cannot serve, if they cannot."""
+    rows, head_size = problem.q.shape[1], problem.q.shape[4]
+    needs = {
+        "bfloat16 arithmetic": problem.arithmetic == "bfloat16",
+        "heads of up to 64, in steps of 8": head_size <= 64 and head_size % 8 == 0,
+        f"{MANY_ROWS} rows that share a bias": rows >= MANY_ROWS,
+        "a bias for each head, query and key": not _is_broadcast(problem.bias),
+        "a mask, and not a second bias": problem.keys.is_binary,
+        "q, k and v in aligned rows": all(map(_is_aligned, problem[:3])),
+    }
+    return next((f"the Hopper kernels of attention need {need}" for need, is_met in needs.items() if not is_met), None)
+
+
+def require_own_kernels(plan: Plan, problem: Problem) -> None:
+    """For a plan that has no other Hopper kernels, and so should leave the call to the portable back end."""
+    if plan.backend == "hopper":
+        obstacle = hopper_obstacle(problem)
+        plan.require(obstacle is None, str(obstacle))
+
+
 def attend(plan: Plan, problem: Problem, out: Tensor, statistics: Tensor | None) -> None:
     """`statistics` is fp32 of `statistics_shape`, for a backward pass."""
-    forward(plan, problem._replace(bias=_quick_to_read(plan, problem.bias, problem)), out, statistics)
+    backend = _backend(plan, problem, out)
+    problem = problem._replace(bias=_quick_to_read(plan, problem.bias, problem))
+    if backend == "hopper":
+        statistics = plan.new(statistics_shape(out), torch.float32) if statistics is None else statistics
+        _kernel(backend, "forward")(plan, problem, out, statistics)
+        repair(plan, problem, out, statistics)
+    else:
+        _kernel(backend, "forward")(plan, problem, out, statistics)
 
 
 def statistics_shape(q: Tensor) -> tuple[int, ...]:
@@ -36,16 +65,16 @@ def attend_backward(
     `kept` are the output and its statistics. Its `gradient` is first written to `operand`. That may be
     the same tensor, and dq too.
     """
-    dq, dk, dv = gradients
+    (dq, dk, dv), backend = gradients, _backend(plan, problem, operand, *gradients)
     upstream = read_upstream(plan, problem, *kept, gradient, operand)
     if dk is not None and dv is not None:
         transposed = problem._replace(bias=_quick_to_read(plan, problem.bias[..., : dk.shape[3]].mT, problem))
-        keys_backward(plan, transposed, upstream, dk, dv)
+        _kernel(backend, "keys_backward")(plan, transposed, upstream, dk, dv)
     if dq is not None or wants_bias:
         problem = problem._replace(bias=_quick_to_read(plan, problem.bias, problem))
-    shares = bias_backward(plan, problem, upstream) if wants_bias else None
+    shares = _kernel(backend, "bias_backward")(plan, problem, upstream) if wants_bias else None
     if dq is not None:
-        queries_backward(plan, problem, upstream, dq)
+        _kernel(backend, "queries_backward")(plan, problem, upstream, dq)
     return shares
 
 
@@ -56,3 +85,18 @@ def _quick_to_read(plan: Plan, bias: Tensor, problem: Problem) -> Tensor:
 
 def _is_broadcast(bias: Tensor) -> bool:
     return any(size > 1 and step == 0 for size, step in zip(bias.shape[1:], bias.stride()[1:], strict=True))
+
+
+def _backend(plan: Plan, problem: Problem, *others: Tensor | None) -> str:
+    fits = hopper_obstacle(problem) is None and all(each is None or _is_aligned(each) for each in others)
+    return plan.backend if fits else "triton"
+
+
+def _kernel(backend: str, name: str) -> Any:
+    """Both back ends have a module and a function of this name. Gluon is imported only where it is used."""
+    return getattr(importlib.import_module(f"{__package__}.{backend}.{name}"), name)
+
+
+def _is_aligned(tensor: Tensor) -> bool:
+    steps = [step for size, step in zip(tensor.shape[:4], tensor.stride(), strict=False) if size > 1]
+    return tensor.stride(4) == 1 and tensor.data_ptr() % 16 == 0 and all(step and step % 8 == 0 for step in steps)

@@ -9,7 +9,7 @@ from torch import Tensor
 from trinorm.blocks.pairs import batched, batched_mask, batched_scale
 from trinorm.blocks.triton.sums import add_shares
 from trinorm.ops.attention.problem import Problem
-from trinorm.ops.attention.steps import attend, attend_backward
+from trinorm.ops.attention.steps import attend, attend_backward, require_own_kernels
 from trinorm.ops.attention.triton.copy import copy_into, with_aligned_rows
 from trinorm.ops.attention.triton.mask import read_mask
 from trinorm.ops.triangle_attention.packing import SLACK, Packed, pack_weights
@@ -163,7 +163,6 @@ def _prepare(plan: Plan, given: Tensors, y: Tensor, dx: Tensor | None, options: 
     x, mask = given["x"], given["mask"]
     plan.require(torch.float64 not in (x.dtype, options.out_dtype), "the kernels take no float64")
 
-    plan.require(plan.backend != "hopper", "it has no Hopper kernels")
     plan.require(given["bias"] is None or not options.transpose_bias, "a bias that is given must come transposed")
     pairs = batched(plan, x)
     others = [pairs if y is x else batched(plan, y), None if dx is None else batched(plan, dx)]
@@ -226,4 +225,6 @@ def _as_bias(plan: Plan, bias: Tensor, whole: Rows, packed: Packed) -> Tensor:
 def _problem(plan: Plan, rows: Rows, qkv: Tensor, bias: Tensor, options: Options) -> Problem:
     q, k, v = (split_heads(each, options.heads) for each in qkv.chunk(3, -1))
     keys = read_mask(plan, rows.mask, rows.x.shape[:3])
-    return Problem(q, k, v, bias, keys, 1 / math.sqrt(q.shape[-1]), options.arithmetic)
+    problem = Problem(q, k, v, bias, keys, 1 / math.sqrt(q.shape[-1]), options.arithmetic)
+    require_own_kernels(plan, problem)
+    return problem

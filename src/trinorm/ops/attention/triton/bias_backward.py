@@ -29,6 +29,8 @@ from trinorm.tuning.tunable import Tunable
 
 def candidates(key: Key, facts: DeviceFacts) -> list[Config]:
     configs = [Config(64, 64, 4, 4), Config(128, 64, 8, 3), Config(64, 32, 4, 2), Config(32, 64, 4, 2)]
+    if key.arithmetic == "ieee":
+        configs = configs[2:]
     return fitting(configs, key, facts, query_tiles=2, key_tiles=2)
 
 

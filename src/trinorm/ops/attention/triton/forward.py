@@ -7,7 +7,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from trinorm.blocks.triton.softmax import LOWEST, add_keys, add_keys_safely, is_trusted, to_logits
+from trinorm.blocks.triton.softmax import (
+    LOWEST,
+    add_keys,
+    add_keys_safely,
+    final_total,
+    is_trusted,
+    new_totals,
+    to_logits,
+)
 from trinorm.ops.attention.problem import Key, Problem
 from trinorm.ops.attention.triton.tiles import (
     SIZES,
@@ -31,13 +39,12 @@ from trinorm.tuning.tunable import Tunable
 
 
 def candidates(key: Key, facts: DeviceFacts) -> list[Config]:
-    configs = [
-        Config(64, 64, 4, 3),
-        Config(128, 32, 4, 3),
-        Config(128, 64, 8, 3),
-        Config(64, 32, 4, 2),
-        Config(32, 64, 2, 2),
-    ]
+    long, square, small = Config(128, 32, 4, 3), Config(64, 64, 4, 2), Config(32, 32, 2, 2)
+    if key.arithmetic == "ieee" or key.head_size > 32:
+        # Three TF32 products, or wide heads, leave no registers for many queries in a warp.
+        configs = [square, Config(128, 64, 8, 2), Config(64, 32, 4, 2), small]
+    else:
+        configs = [long, Config(64, 32, 2, 2), Config(64, 64, 4, 3), Config(128, 64, 8, 2), small]
     return fitting(configs, key, facts, query_tiles=0, key_tiles=2)
 
 
@@ -50,8 +57,13 @@ def forward(plan: Plan, problem: Problem, out: Tensor, statistics: Tensor | None
     _launch(plan, problem, out, statistics, config, "safe" if problem.arithmetic == "float16" else "quick")
 
 
+def repair(plan: Plan, problem: Problem, out: Tensor, statistics: Tensor) -> None:
+    """Redo the queries for which another kernel, which had no running maximum, left a sum that cannot be trusted."""
+    _launch(plan, problem, out, statistics, Config(64, 64, 4, 2), "repair")
+
+
 def _launch(plan: Plan, problem: Problem, out: Tensor, statistics: Tensor | None, config: Config, mode: str) -> None:
-    tiles = ceil_div(out.shape[3], config.queries)
+    tiles = 1 if mode == "repair" else ceil_div(out.shape[3], config.queries)
     pointers = (problem.q, problem.k, problem.v, problem.bias, problem.keys.bias, problem.keys.spans, out, statistics)
     grid = (out.shape[:3].numel() * tiles,)
     plan.launch(attention_kernel, grid, *pointers, **settings(plan, problem, config, out=out), MODE=mode)
@@ -62,7 +74,7 @@ def sweep(q, first, source, scale, SAFE: tl.constexpr, D: tl.constexpr, PRECISIO
     """The weighted values of all keys, the sums of the weights, and what was subtracted from the logits."""
     key_tiles, value_tiles, bias_plane, KeyBias, keys, end = source
     BLOCK_KEYS: tl.constexpr = key_tiles[0].shape[0]
-    out, total = tl.zeros(q.shape, tl.float32), tl.zeros([q.shape[0]], tl.float32)
+    out, total = tl.zeros(q.shape, tl.float32), tl.zeros([q.shape[0]], tl.float32) if SAFE else new_totals(q)
     top = tl.full([q.shape[0]], LOWEST if SAFE else 0.0, tl.float32)
     for start in range(0, at_least_one(end), BLOCK_KEYS):
         products = tl.dot(q, load_tile(key_tiles, start, keys, D).T, input_precision=PRECISION)
@@ -73,7 +85,7 @@ def sweep(q, first, source, scale, SAFE: tl.constexpr, D: tl.constexpr, PRECISIO
             out, total, top = add_keys_safely(logits, values, out, total, top, PRECISION)
         else:
             out, total = add_keys(logits, values, out, total, PRECISION)
-    return out, total, top
+    return out, total if SAFE else final_total(total), top
 
 
 @triton.jit
@@ -87,6 +99,12 @@ def mean_value(value_tiles, keys, D: tl.constexpr):
 @triton.jit
 def has_doubts(total, first, queries):
     return tl.max(((first + tl.arange(0, total.shape[0]) < queries) & ~is_trusted(total)).to(tl.int32), 0) > 0
+
+
+@triton.jit
+def load_totals(Statistics, first, queries, BLOCK: tl.constexpr):
+    query = first + tl.arange(0, BLOCK)
+    return tl.load(Statistics + queries + query, query < queries, 1.0)
 
 
 @triton.jit
@@ -115,7 +133,7 @@ def attention_kernel(
     D: tl.constexpr, PADDED_D: tl.constexpr, ALIGNMENT: tl.constexpr, PRECISION: tl.constexpr, MODE: tl.constexpr,
     BIAS_ALIGNMENT: tl.constexpr, BLOCK_QUERIES: tl.constexpr, BLOCK_KEYS: tl.constexpr,
 ):  # fmt: skip
-    tiles = tl.cdiv(queries, BLOCK_QUERIES)
+    tiles = 1 if MODE == "repair" else tl.cdiv(queries, BLOCK_QUERIES)
     line = locate_line(tl.program_id(0) // tiles, rows, heads)
     row = line[0] * rows + line[1]
     end = tl.load(Spans + 2 * row + 1)
@@ -127,5 +145,19 @@ def attention_kernel(
     source = (key_tiles, value_tiles, bias_plane, KeyBias + row * padded_keys, keys, end)
     if Statistics is not None:
         Statistics += line_number(line, rows, heads) * 2 * queries
-    first = tl.program_id(0) % tiles * BLOCK_QUERIES
-    attend(query_tiles, out_tiles, Statistics, first, queries, source, scale, MODE == "quick", D, PRECISION)
+
+    if MODE != "repair":
+        first = tl.program_id(0) % tiles * BLOCK_QUERIES
+        attend(query_tiles, out_tiles, Statistics, first, queries, source, scale, MODE == "quick", D, PRECISION)
+    elif end == 0:
+        mean = tl.broadcast_to(mean_value(value_tiles, keys, D), (BLOCK_QUERIES, PADDED_D))
+        for first in range(0, queries, BLOCK_QUERIES):
+            store_tile(out_tiles, first, queries, mean, D)
+            query = first + tl.arange(0, BLOCK_QUERIES)
+            tl.store(Statistics + queries + query, 0.0, query < queries)
+    else:
+        for run in range(0, queries, 1024):
+            if has_doubts(load_totals(Statistics, run, queries, 1024), run, queries):
+                for first in range(run, tl.minimum(run + 1024, queries), BLOCK_QUERIES):
+                    if has_doubts(load_totals(Statistics, first, queries, BLOCK_QUERIES), first, queries):
+                        attend(query_tiles, out_tiles, Statistics, first, queries, source, scale, False, D, PRECISION)

@@ -37,6 +37,8 @@ def candidates(key: Key, facts: DeviceFacts) -> list[Config]:
         Config(64, 32, 4, 2),
         Config(32, 64, 2, 2),
     ]
+    if key.arithmetic == "ieee":
+        configs = [Config(64, 32, 4, 2), Config(128, 32, 8, 2), Config(32, 32, 2, 2)]
     return fitting(configs, key, facts, query_tiles=0, key_tiles=2)
 
 

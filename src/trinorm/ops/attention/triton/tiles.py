@@ -28,13 +28,14 @@ class Config:
 
 def fitting(configs: list[Config], key: Key, facts: DeviceFacts, *, query_tiles: int, key_tiles: int) -> list[Config]:
     """Those that fit in shared memory, where each step loads this many tiles of channels and one of the bias."""
-    # Three TF32 products keep both parts of each operand.
-    width = key.head_size * operand_dtype(key.arithmetic).itemsize * (2 if key.arithmetic == "ieee" else 1)
+    width = key.head_size * operand_dtype(key.arithmetic).itemsize
 
     def shared_memory(config: Config) -> int:
         bias = config.queries * config.keys * (4 if key.wide_bias else 2)
-        step = (query_tiles * config.queries + key_tiles * config.keys) * width + bias
-        return config.stages * step + 2 * max(config.queries, config.keys) * width + bias
+        step = (query_tiles * config.queries + key_tiles * config.keys) * width
+        held = ((2 - query_tiles) * config.queries + (2 - key_tiles) * config.keys) * width
+        # Three TF32 products keep a second part of each operand.
+        return config.stages * (step + bias) + held + bias + (step + held) * (key.arithmetic == "ieee")
 
     small = [Config(32, 32, 4, 2), Config(16, 32, 2, 1), Config(16, 16, 2, 1)]
     large = [config for config in configs if not key.few_queries or config.queries <= 32]

@@ -23,13 +23,7 @@ from trinorm.tuning.tunable import Tunable
 
 
 def candidates(key: Key, facts: DeviceFacts) -> list[Config]:
-    configs = [
-        Config(64, 128, 4, 1),
-        Config(64, 64, 4, 2),
-        Config(128, 64, 8, 2),
-        Config(64, 32, 4, 3),
-        Config(64, 64, 8, 2),
-    ]
+    configs = [Config(64, 32, 4, 3), Config(64, 128, 4, 1), Config(64, 64, 4, 2), Config(64, 64, 8, 2)]
     return fitting(configs, key, facts, tiles=1, maps=1)
 
 

@@ -30,7 +30,7 @@ class Config:
 def candidates(key: Key, facts: DeviceFacts) -> list[Config]:
     if operand_dtype(key.arithmetic).itemsize > 2:
         return [Config(64, 32, 4, 3)]
-    return [Config(128, 32, 8, 4), Config(128, 32, 8, 3), Config(64, 64, 4, 3)]
+    return [Config(128, 32, 8, 3), Config(128, 32, 8, 4), Config(64, 64, 4, 3)]
 
 
 TUNABLE = Tunable("triangle_attention.weight_gradient", Key, candidates)

@@ -1,0 +1,327 @@
+"""What the Hopper kernels share that hold some positions and sweep over the others: queries over keys, or the reverse.
+
+A tile is a few rows of one head, by 64 held positions for each worker. Its rows share each block of the bias and its
+workers each block of the swept tensors, since L2 could not deliver either for one alone. One warp loads them all.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from trinorm.blocks.hopper.layouts import PLAIN, as_matrix, indices, new_buffers, product_layout, widen
+from trinorm.blocks.hopper.linear import as_operand, new_sum
+from trinorm.blocks.hopper.ring import new_ring
+from trinorm.blocks.triton.softmax import LOG2E
+from trinorm.ops.attention.problem import Key, Problem
+from trinorm.runtime.device import DeviceFacts
+from trinorm.runtime.gluon import (
+    Blocks,
+    Constants,
+    barrier,
+    gl,
+    gluon,
+    reinterpret,
+    tma_load,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
+from trinorm.runtime.plans import Plan
+from trinorm.runtime.sizes import ceil_div
+
+
+@dataclass(frozen=True)
+class Config:
+    workers: int
+    rows: int
+    step: int  # swept positions
+    in_registers: bool  # whether the held blocks are, or stay in shared memory
+
+
+@dataclass(frozen=True)
+class Sweep(Constants):
+    workers: int
+    rows: int
+    step: int
+    in_registers: bool
+    slots: int
+    head_size: int
+    holds_keys: bool
+
+
+def slots(config: Config, key: Key, facts: DeviceFacts, held: int) -> int:
+    """As many as fit beside `held` tensors."""
+    own = held * config.workers * config.rows * 64 * key.head_size * 2 * (1 if config.in_registers else 2)
+    step = config.rows * (4 * key.head_size + 8) + config.workers * 64 * (4 if key.wide_bias else 2)
+    return min(256 // config.step, (facts.shared_memory - own - 12288) // (config.step * step))
+
+
+def fitting(configs: Sequence[Config], key: Key, facts: DeviceFacts, held: int) -> list[Config]:
+    return [config for config in configs if slots(config, key, facts, held) >= 2]
+
+
+def launch_sweep(
+    plan: Plan, kernel: Any, problem: Problem, config: Config, held: Sequence[Tensor], swept: Sequence[Tensor],
+    vectors: Blocks, *pointers: Tensor, holds_keys: bool = False, **settings: Any,
+) -> None:  # fmt: skip
+    batch, rows, heads, length, head_size = held[0].shape
+    across, programs = ceil_div(length, 64 * config.workers), plan.facts.sm_count
+    tiles = batch * heads * ceil_div(rows, config.rows) * across
+    # Where a row's last tile has idle workers and is quicker, each program must get its share of such tiles.
+    while ceil_div(length, 64) % config.workers and math.gcd(programs, across) > 1:
+        programs -= 1
+    ring = slots(config, problem.key, plan.facts, len(held))
+    plan.launch(
+        kernel,
+        (min(tiles, programs),),
+        *[Blocks(tensor, (1, 1, 1, 64, problem.padded_head_size)) for tensor in held],
+        *[Blocks(tensor, (1, 1, 1, config.step, problem.padded_head_size)) for tensor in swept],
+        Blocks(problem.bias, (1, 1, 64, config.step)),
+        vectors,
+        problem.keys.spans,
+        *pointers,
+        tiles=tiles,
+        scale=problem.scale * LOG2E.value,
+        S=Sweep(**vars(config), slots=ring, head_size=head_size, holds_keys=holds_keys),
+        **settings,
+    )
+
+
+@gluon.jit
+def locate(tile, Held, S: gl.constexpr):
+    """A tile's batch, first row, head and first position."""
+    tile, heads = tile.to(gl.uint32), Held.shape[2].to(gl.uint32)
+    blocks, groups = gl.cdiv(Held.shape[3], 64 * S.workers).to(gl.uint32), gl.cdiv(Held.shape[1], S.rows).to(gl.uint32)
+    group = tile // blocks
+    plane = group // groups
+    row, first = (group - plane * groups) * S.rows, (tile - group * blocks) * (64 * S.workers)
+    return (plane // heads).to(gl.int32), row.to(gl.int32), (plane % heads).to(gl.int32), first.to(gl.int32)
+
+
+@gluon.jit
+def count_steps(tensors, place, S: gl.constexpr, WORKER: gl.constexpr = 0):
+    """A worker's steps that have no masked key, which come first; all of its steps; and those of the whole tile."""
+    Held, Swept, Spans = tensors[0][0], tensors[1][0], tensors[4]
+    rows, length = Swept.shape[1], Swept.shape[3]
+    plain, end = length + S.step, 0
+    for row in gl.static_range(S.rows):
+        Span = Spans + 2 * (place[0].to(gl.int64) * rows + gl.minimum(place[1] + row, rows - 1))
+        plain, end = gl.minimum(plain, gl.load(Span)), gl.maximum(end, gl.load(Span + 1))
+    if S.holds_keys:
+        steps, held = gl.where(place[3] < end, gl.cdiv(length, S.step), 0), end
+    else:
+        steps, held = gl.cdiv(end, S.step), Held.shape[3]
+    own = gl.where(place[3] + 64 * WORKER < held, steps, 0)
+    return gl.minimum(plain // S.step, own), own, steps
+
+
+@gluon.jit
+def load_tiles(tensors, memory, tiles, S: gl.constexpr):
+    Held, Swept, Bias, Vectors, _ = tensors
+    held, swept, biases, vectors, held_ring, ring = memory
+    held_ring, ring = held_ring.for_producer(), ring.for_producer()
+    BLOCKS: gl.constexpr = len(Held) * S.workers * S.rows
+    VECTORS: gl.constexpr = S.rows if S.holds_keys else 1
+    MATRIX_BYTES: gl.constexpr = 2 * S.rows * Swept[0].block_type.nbytes + S.workers * Bias.block_type.nbytes
+    for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
+        place = locate(tile, Held[0], S)
+        batch, row, head, first = place
+        steps = count_steps(tensors, place, S)[2]
+        ready = held_ring.claim(BLOCKS * Held[0].block_type.nbytes)
+        for index in gl.static_range(BLOCKS):
+            corner = [batch, row + index // len(Held) % S.rows, head, first + index // len(Held) // S.rows * 64, 0]
+            tma_load(Held[index % len(Held)], corner, ready, held.index(held_ring.slot * BLOCKS + index))
+        held_ring = held_ring.next()
+        for start in range(0, steps * S.step, S.step):
+            ready = ring.claim(MATRIX_BYTES + VECTORS * Vectors.block_type.nbytes)
+            for index in gl.static_range(2 * S.rows):
+                buffer = swept.index(ring.slot * 2 * S.rows + index)
+                tma_load(Swept[index % 2], [batch, row + index // 2, head, start, 0], ready, buffer)
+            for worker in gl.static_range(S.workers):
+                buffer = biases.index(ring.slot * S.workers + worker)
+                tma_load(Bias, [batch, head, first + worker * 64, start], ready, buffer)
+            for index in gl.static_range(VECTORS):
+                begin = [batch, row + index, head, 0, start] if S.holds_keys else [batch, row, start]
+                tma_load(Vectors, begin, ready, vectors.index(ring.slot * VECTORS + index))
+            ring = ring.next()
+
+
+@gluon.jit
+def new_memory(tensors, S: gl.constexpr):
+    Held, Swept, Bias, Vectors, _ = tensors
+    HELD_SLOTS: gl.constexpr = 1 if S.in_registers else 2
+    return (
+        new_buffers(Held[0], HELD_SLOTS * len(Held) * S.workers * S.rows),
+        new_buffers(Swept[0], S.slots * 2 * S.rows),
+        new_buffers(Bias, S.slots * S.workers),
+        new_buffers(Vectors, S.slots * (S.rows if S.holds_keys else 1)),
+        new_ring(HELD_SLOTS, S.workers),
+        new_ring(S.slots, S.workers),
+    )
+
+
+@gluon.jit
+def _work(worker: gl.constexpr, arguments, WORKER: gl.constexpr, S: gl.constexpr):
+    # Triton 3.6 cannot specialize warps on a function that came as an argument, but it can call one.
+    worker(arguments[0], arguments[1], arguments[2], arguments[3], WORKER, S)
+
+
+@gluon.jit
+def run(worker: gl.constexpr, tensors, tiles, more, S: gl.constexpr):
+    """Run `worker(tensors, memory, tiles, more, WORKER, S)` on each warpgroup, beside the warp that loads."""
+    memory = new_memory(tensors, S)
+    given = (tensors, memory, tiles, more)
+    if S.workers == 2:
+        gl.warp_specialize(
+            [(_work, (worker, given, 0, S)), (_work, (worker, given, 1, S)), (load_tiles, (tensors, memory, tiles, S))],
+            [4, 1], [232, 40],
+        )  # fmt: skip
+    elif S.workers == 3:
+        gl.warp_specialize(
+            [
+                (_work, (worker, given, 0, S)), (_work, (worker, given, 1, S)), (_work, (worker, given, 2, S)),
+                (load_tiles, (tensors, memory, tiles, S)),
+            ],
+            [4, 4, 1], [160, 160, 32],
+        )  # fmt: skip
+    else:
+        gl.warp_specialize(
+            [
+                (_work, (worker, given, 0, S)), (_work, (worker, given, 1, S)), (_work, (worker, given, 2, S)),
+                (_work, (worker, given, 3, S)), (load_tiles, (tensors, memory, tiles, S)),
+            ],
+            [4, 4, 4, 1], [112, 112, 112, 32],
+        )  # fmt: skip
+
+
+@gluon.jit
+def sweep(add: gl.constexpr, given, sums, ring, steps, WORKER: gl.constexpr, S: gl.constexpr):
+    """Take the sums through `add(given, sums, ring, MASKED, WORKER, S)` in each of the worker's `count_steps`."""
+    plain, own, total = steps
+    # With a loop for each branch, ptxas 12.8 lets the second use registers that are set only if the first runs.
+    for step in range(total):
+        ring.wait()
+        if step < (own if S.holds_keys else plain):
+            sums = add(given, sums, ring, False, WORKER, S)
+        elif not S.holds_keys and step < own:
+            sums = add(given, sums, ring, True, WORKER, S)
+        release(ring)
+        ring = ring.next()
+    return sums, ring
+
+
+@gluon.jit
+def zeros(COUNT: gl.constexpr, Held):
+    sums = ()
+    for _ in gl.static_range(COUNT):
+        sums += (new_sum(64, Held.block_type.shape[4]),)
+    return sums
+
+
+@gluon.jit
+def finished(started, operands):
+    """The results of a step's products. Their `operands` keep their registers until then."""
+    done, sums = warpgroup_mma_wait(0, deps=started + operands), ()
+    for index in gl.static_range(len(started)):
+        sums += (done[index],)
+    return sums
+
+
+@gluon.jit
+def release(ring):
+    """Once every warp has read its slot."""
+    barrier()
+    ring.release()
+
+
+@gluon.jit
+def take_held(held, ring, COUNT: gl.constexpr, WORKER: gl.constexpr, S: gl.constexpr):
+    """A worker's blocks as left operands, row by row. It calls `drop_held` when it is done with them."""
+    ring.wait()
+    blocks = ()
+    for index in gl.static_range(COUNT * S.rows):
+        block = as_matrix(held.index((ring.slot * S.workers + WORKER) * COUNT * S.rows + index))
+        if S.in_registers:
+            blocks += (block.load(gl.DotOperandLayout(0, product_layout(64, S.step), 2)),)
+        else:
+            blocks += (block,)
+    if S.in_registers:
+        release(ring)
+    return blocks
+
+
+@gluon.jit
+def drop_held(ring, S: gl.constexpr):
+    if not S.in_registers:
+        release(ring)
+    return ring.next()
+
+
+@gluon.jit
+def swept_block(swept, ring, ROW: gl.constexpr, WHICH: gl.constexpr, S: gl.constexpr):
+    return as_matrix(swept.index((ring.slot * S.rows + ROW) * 2 + WHICH))
+
+
+@gluon.jit
+def read_bias(biases, ring, WORKER: gl.constexpr, S: gl.constexpr):
+    return widen(as_matrix(biases.index(ring.slot * S.workers + WORKER)).load(product_layout(64, S.step)))
+
+
+@gluon.jit
+def read_vector(vectors, index, COUNT: gl.constexpr, LENGTH: gl.constexpr):
+    """One of the COUNT vectors in an array of buffers, as a row beside a block of logits."""
+    vector = reinterpret(vectors, gl.float32, [COUNT, LENGTH], PLAIN).index(index)
+    return vector.load(gl.SliceLayout(0, product_layout(64, LENGTH)))[None, :]
+
+
+@gluon.jit
+def row_bias(bias, vectors, ring, ROW: gl.constexpr, MASKED: gl.constexpr, S: gl.constexpr):
+    """In base 2, and with the row's mask of keys."""
+    if MASKED:
+        mask, _ = gl.broadcast(read_vector(vectors, ring.slot * 4 + ROW, S.slots * 4, S.step), bias)
+        return gl.fma(bias, gl.full(bias.shape, LOG2E, gl.float32, bias.type.layout), mask)
+    else:
+        return bias * LOG2E
+
+
+@gluon.jit
+def to_logits(products, bias, scale):
+    """Rounded as the portable kernels round them."""
+    return gl.fma(products, gl.full(products.shape, scale, gl.float32, products.type.layout), bias)
+
+
+@gluon.jit
+def start_products(left, right):
+    """Of each position on the left with each on the right."""
+    return warpgroup_mma(left, right.permute((1, 0)), new_sum(64, right.shape[0]), use_acc=False, is_async=True)
+
+
+@gluon.jit
+def left_of(block, weights):
+    """The weights as the left operand of a product with this block."""
+    return as_operand(weights, block.dtype, product_layout(64, block.shape[1]))
+
+
+@gluon.jit
+def line_number(place, row, Held):
+    return (place[0].to(gl.int64) * Held.shape[1] + place[1] + row) * Held.shape[2] + place[2]
+
+
+@gluon.jit
+def store_block(Target, strides, place, row, position, values, Held, S: gl.constexpr):
+    """Straight from registers. A block is stored once in many steps, and staging would take a slot's memory."""
+    channel = indices(values, 1)
+    position = gl.convert_layout(position, gl.SliceLayout(1, values.type.layout), assert_trivial=True)
+    line = place[0].to(gl.int64) * strides[0] + (place[1] + row).to(gl.int64) * strides[1]
+    line += place[2].to(gl.int64) * strides[2]
+    offsets = (line + position.to(gl.int64) * strides[3]) * 8
+    inside = (position < Held.shape[3]) & (place[1] + row < Held.shape[1])
+    mask = inside[:, None] & (channel < S.head_size)[None, :]
+    gl.store(Target + offsets[:, None] + channel[None, :], values.to(Target.dtype.element_ty), mask)
+
+
+def in_eights(tensor: Tensor) -> tuple[int, ...]:
+    """The strides that `store_block` takes."""
+    return tuple(stride // 8 for stride in tensor.stride()[:4])
