@@ -56,7 +56,19 @@ def test_case_names_are_distinct(name):
 
 @pytest.mark.parametrize(
     "name",
-    ["triangle", "lengths", "gpumode", "training", "memory", "attention", "transition", "sharded", "norm", "widths", "calls"],
+    [
+        "triangle",
+        "lengths",
+        "gpumode",
+        "training",
+        "memory",
+        "attention",
+        "transition",
+        "sharded",
+        "norm",
+        "widths",
+        "calls",
+    ],
 )
 def test_a_quick_run_without_a_gpu_saves_its_figures_and_says_what_they_are_not(name, bench, tmp_path):
     result = bench(name, "--quick", "--json", "figures.json", "--plot", "figures.png")
@@ -67,15 +79,15 @@ def test_a_quick_run_without_a_gpu_saves_its_figures_and_says_what_they_are_not(
     assert (tmp_path / "figures.png").read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.parametrize("name", ["prediction", "diffusion"])
+@pytest.mark.parametrize("name", ["prediction", "diffusion", "layer"])
 def test_the_boltz_suites_run_and_leave_the_random_state_alone(name, bench, tmp_path):
     pytest.importorskip("boltz.model.models.boltz2", exc_type=ImportError)
     state = torch.get_rng_state()
     result = bench(name, "--quick", "--json", "figures.json", "--plot", "figures.png")
     assert result.exit_code == 0, result.output
-    [row] = Report.from_json((tmp_path / "figures.json").read_text(encoding="utf-8")).rows
-    assert max(row.cell("trinorm").errors.values()) < 1e-4
-    assert ("diffusion" in row.cell("eager").parts_us) == (name == "prediction")
+    rows = Report.from_json((tmp_path / "figures.json").read_text(encoding="utf-8")).rows
+    assert max(rows[0].cell("trinorm").errors.values()) < (2e-2 if name == "layer" else 1e-4)
+    assert ("diffusion" in rows[0].cell("eager").parts_us) == (name == "prediction")
     assert torch.equal(state, torch.get_rng_state())
 
 

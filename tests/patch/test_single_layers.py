@@ -28,6 +28,11 @@ def boltz_trunk():
     return module, {"s": s, "z": normal(2, TOKENS, TOKENS, PAIR), "mask": keeping(2, TOKENS), "k_in": s}
 
 
+def boltz_1_trunk():
+    module = load("boltz.model.layers.attention").AttentionPairBias(WIDTH, PAIR, HEADS)
+    return module, {"s": normal(2, TOKENS, WIDTH), "z": normal(2, TOKENS, TOKENS, PAIR), "mask": keeping(2, TOKENS)}
+
+
 def boltz_tokens():
     layers = load("boltz.model.modules.transformersv2")
     module = layers.DiffusionTransformer(2, HEADS, WIDTH, CONDITION, post_layer_norm=True)
@@ -87,7 +92,7 @@ def protenix_atoms():
 
 
 FAMILIES = [
-    *(boltz_trunk, boltz_tokens, boltz_atoms),
+    *(boltz_trunk, boltz_1_trunk, boltz_tokens, boltz_atoms),
     *(openfold3_trunk, openfold3_tokens, openfold3_atoms),
     *(protenix_trunk, protenix_tokens, protenix_tokens_with_fusion, protenix_atoms),
 ]

@@ -45,7 +45,7 @@ for operation in OPERATIONS:
     options = operation.settle(inputs, case.autocast, case.arguments)
     with collecting_routes() as routes:
         for _ in range(1 + (device.type == "cuda")):
-            values = rehearsal.evaluate(operation, inputs, options, True, tie(operation))
+            values = rehearsal.evaluate(operation, inputs, options, operation.trains, tie(operation))
     results.append((values, [route.backend for route in routes]))
 torch.save(results, sys.argv[1])
 """

@@ -1,5 +1,6 @@
 """Building and launching a kernel."""
 
+import threading
 from unittest import mock
 
 import pytest
@@ -10,7 +11,7 @@ import triton.language as tl
 import trinorm
 from trinorm.runtime.backend import KernelUnavailable
 from trinorm.runtime.device import device_facts
-from trinorm.runtime.launch import Launch
+from trinorm.runtime.launch import Launch, compile_together
 
 
 @triton.jit
@@ -48,3 +49,20 @@ def test_a_shortcut_that_does_not_fit_the_launcher_gives_way_to_tritons_own(devi
     x = torch.randn(5, 64, device=device)
     for _ in range(2):
         torch.testing.assert_close(trinorm.layer_norm(x, 64), torch.nn.functional.layer_norm(x, (64,)))
+
+
+def test_new_kernels_compile_at_the_same_time_and_an_error_is_left_for_the_build(device, monkeypatch):
+    both_started, finished = threading.Barrier(2, timeout=30), []
+
+    def compile(launch):
+        both_started.wait()
+        finished.append(launch)
+        raise RuntimeError("the compiler failed")
+
+    monkeypatch.setattr("os.cpu_count", lambda: 2)
+    monkeypatch.setattr(Launch, "compile", compile)
+    monkeypatch.setattr(Launch, "variant", property(lambda launch: (compile, launch.settings["SIZE"])))
+    launches = [Launch(square, (1,), device_facts(device), None, None, SIZE=size) for size in (16, 32, 32)]
+    for _ in range(2):
+        compile_together(launches)
+    assert sorted(launch.settings["SIZE"] for launch in finished) == [16, 32]

@@ -39,7 +39,8 @@ def test_an_unknown_triton_is_used_only_if_it_passes(operation, device, monkeypa
         forget_plans()
         monkeypatch.setattr(self_check, "_failures", {})
         with collecting_routes() as routes:
-            evaluate(operation, inputs, operation.settle(inputs, case.autocast, case.arguments), True, tie(operation))
+            options = operation.settle(inputs, case.autocast, case.arguments)
+            evaluate(operation, inputs, options, operation.trains, tie(operation))
         return [route.backend for route in routes]
 
     usual = backends()

@@ -1,10 +1,12 @@
 """Prints, for each of some lengths, the kernels that it needs beyond those of three others. It compiles nothing."""
 
+import itertools
 import json
 
 import torch
 
 from support.targets import TARGETS
+from trinorm.ops.attention import cases as attention
 from trinorm.ops.norm import cases as norm
 from trinorm.ops.registry import OPERATIONS
 from trinorm.ops.single_layer import cases as single_layer
@@ -22,7 +24,9 @@ def prediction(n):
     """The calls that a patched Boltz-2 makes, by operation."""
     for width in (128, 64):
         for direction in ("outgoing", "incoming"):
-            update = triangle_multiply._call(n, (width, width), FP32, autocast=BF16, direction=direction, add_input=True)
+            update = triangle_multiply._call(
+                n, (width, width), FP32, autocast=BF16, direction=direction, add_input=True
+            )
             yield "triangle_multiply", update
         inputs = triangle_attention._inputs(n, (width, 4, 128), FP32) | {"mask": blank((1, n, n), FP32)}
         for node in ("starting", "ending"):
@@ -41,14 +45,34 @@ def prediction(n):
         yield "single_layer", single_layer.case(**keywords, precision="ieee")
 
 
-def variants(*lengths):
+def others(n):
+    """Layouts of attention and passes of the transition that a prediction does not reach."""
+    weights = triangle_attention._inputs(n, (128, 4, 128), FP32) | {"update_scale": blank((1, 1, n, 1), FP32)}
+    settings = triangle_attention._settings("ending", transpose_bias=True, add_input=True)
+    yield "triangle_attention", Case(weights, settings, autocast=BF16)
+    yield "biased_attention", Case(attention._inputs((n, n, n), 32, BF16, FP32), (None, None, False))
+    samples = dict.fromkeys("qkv", blank((5, n, 16, 24), FP32).transpose(1, 2))
+    samples["bias"] = blank((1, n, n, 384), FP32)[..., 16:32].movedim(3, 1)
+    yield "biased_attention", Case(samples, (None, "ieee", False))
+    for rows, width in ((n * n, 128), (n * n, 256), (500 * n, 64), (n, 384)):
+        case = transition.case(rows, (width, 4 * width, width), BF16, mask=torch.bool)
+        yield from (("transition", case, is_backward) for is_backward in (False, True))
+
+
+def variants(calls, backends, *lengths):
+    """On the best back end, or with None on all."""
     operations = {operation.name: operation for operation in OPERATIONS}
-    rehearsals = [Rehearsal(operations[name], case, False) for n in lengths for name, case in prediction(n)]
-    plans = [next(plans_of(rehearsal, TARGETS["sm_90"])) for rehearsal in rehearsals]
+    rehearsals = [Rehearsal(operations[name], case, any(back)) for n in lengths for name, case, *back in calls(n)]
+    plans = [plan for each in rehearsals for plan in itertools.islice(plans_of(each, TARGETS["sm_90"]), backends)]
     return {launch.variant: launch.name for plan in plans for launch in plan.launches}
 
 
+def additions(calls, backends, lengths):
+    known = variants(calls, backends, 384, 517, 1024)
+    added = {n: [name for key, name in variants(calls, backends, n).items() if key not in known] for n in lengths}
+    return {"known": len(known), "added": added}
+
+
 if __name__ == "__main__":
-    known = variants(384, 517, 1024)
-    lengths = (200, 256, 301, 400, 512, 640, 768, 1001, 1280, 1500)
-    print(json.dumps({n: [name for variant, name in variants(n).items() if variant not in known] for n in lengths}))
+    whole = additions(prediction, 1, (200, 256, 301, 400, 512, 640, 768, 1001, 1280, 1500))
+    print(json.dumps([whole, additions(others, None, (200, 202, 257, 512, 1001, 1499))]))

@@ -1,7 +1,7 @@
 """One call of Boltz-2's token transformer in fp32, which a prediction makes in each step of diffusion."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 from unittest import mock
@@ -15,18 +15,43 @@ from trinorm.bench.case import Call, Case, Contest, Draw, Scale, Suite, relative
 from trinorm.bench.limits import tf32
 from trinorm.bench.summaries import error_beside
 
-_HEADS = 16
+_HEADS, _LONGEST_CROP = 16, 768
 _IN_A_GRAPH = "torch.compile in a CUDA graph"
 
 
-def _contest(device: torch.device, *, layers: int, width: int, tokens: int, samples: int) -> Contest:
+def _drawn(device: torch.device, layers: int, width: int, tokens: int, samples: int) -> tuple[Any, list[Tensor]]:
     from boltz.model.modules.transformersv2 import DiffusionTransformer
 
     draw = Draw(device)
     with own_random_state(device), device:
         model = randomized(DiffusionTransformer(layers, _HEADS, width, width), draw).eval()
     a, s = draw.normal(2, samples, tokens, width)
-    inputs = a, s, draw.normal(1, tokens, tokens, layers * _HEADS), torch.ones(samples, tokens, device=device)
+    return model, [a, s, draw.normal(1, tokens, tokens, layers * _HEADS), torch.ones(samples, tokens, device=device)]
+
+
+def _training(device: torch.device, *, layers: int, width: int, tokens: int, samples: int) -> Contest:
+    model, inputs = _drawn(device, layers, width, tokens, samples)
+    leaves, upstream = [each.requires_grad_() for each in inputs[:3]], Draw(device, 1).normal(*inputs[0].shape)
+
+    @tf32(False)
+    def step(transformer: Any) -> Sequence[Tensor]:
+        y = transformer(*inputs, multiplicity=samples)
+        return torch.autograd.grad(y, [*leaves, *transformer.parameters()], upstream)
+
+    def patched() -> Call:
+        trinorm.patch(own := copy.deepcopy(model))
+        return partial(step, own)
+
+    def errors(gradients: Sequence[Tensor]) -> dict[str, float]:
+        return {"beside eager's gradients": max(map(relative_error, gradients, expected))}
+
+    expected = step(model.train())[:3]
+    return Contest({"trinorm": patched, "eager": lambda: partial(step, model)}, errors, tolerance=1e-4)
+
+
+def _inference(device: torch.device, *, layers: int, width: int, tokens: int, samples: int) -> Contest:
+    model, inputs = _drawn(device, layers, width, tokens, samples)
+    a = inputs[0]
 
     def call(transformer: Any, *inputs: Tensor) -> Tensor:
         with torch.inference_mode(), tf32(False):
@@ -67,8 +92,11 @@ def _cases(scale: Scale) -> Iterator[Case]:
     layers, width = (2, 64) if scale == "tiny" else (24, 768)
     shapes = {"full": ((384, 1), (1024, 1), (384, 5), (1024, 5)), "quick": ((384, 1),), "tiny": ((8, 2),)}[scale]
     for tokens, samples in shapes:
-        build = partial(_contest, layers=layers, width=width, tokens=tokens, samples=samples)
-        yield Case(f"{tokens} tokens" + f", {samples} samples" * (samples > 1), build, clocks=("wall",))
+        name = f"{tokens} tokens" + f", {samples} samples" * (samples > 1)
+        sizes = {"layers": layers, "width": width, "tokens": tokens, "samples": samples}
+        yield Case(name, partial(_inference, **sizes), clocks=("wall",))
+        if tokens <= _LONGEST_CROP:
+            yield Case(f"{name}, training", partial(_training, **sizes), clocks=("wall",))
 
 
 SUITE = Suite("Boltz-2's token transformer in fp32", _cases, partial(error_beside, "eager"), plots=())

@@ -144,10 +144,9 @@ class LayersRecipe(Recipe):
 
     def define(self, twin: nn.Module, inputs: Inputs) -> Tensor:
         """The result by the operation's reference."""
-        weights: dict[str, Tensor] = {}
-        for source in self.sources:
-            layer = twin.get_submodule(source.path)
-            _deal(weights, source.roles, _held(layer, source.weight), _held(layer, source.bias))
+        weights: Any = gather({source.path: twin.get_submodule(source.path) for source in self.sources}, self.sources)[
+            0
+        ]
         x, mask = self.tensors(inputs)
         keywords: Any = self.keywords(inputs)
         return by_reference(self.operation, x, weights, mask, **keywords)
@@ -176,8 +175,16 @@ def gather(parts: Mapping[str, Any], sources: Iterable[Source]) -> tuple[dict[st
     weights: dict[str, Tensor] = {}
     dtypes = []
     for path, weight_name, bias_name, roles in sources:
-        layer = unadapted(part := parts[path])
-        weight, bias = _held(layer, weight_name), _held(layer, bias_name)
+        layer = part = parts[path]
+        # Attribute look-up on a module is slow, and a block makes sixty of them.
+        held = part.__dict__
+        if held["_modules"]:
+            held = (layer := unadapted(part)).__dict__
+        weight, bias = held["_parameters"].get(weight_name), held["_parameters"].get(bias_name)
+        if weight is None:
+            weight = getattr(layer, weight_name)
+        if bias is None and bias_name:
+            bias = getattr(layer, bias_name)
         if weight is None or type(weight) not in PLAIN_TYPES or type(bias) not in PLAIN_TYPES:
             return NOT_PLAIN
         dtypes += [weight.dtype, None if bias is None else bias.dtype]
@@ -186,27 +193,20 @@ def gather(parts: Mapping[str, Any], sources: Iterable[Source]) -> tuple[dict[st
             if isinstance(adapted, str):
                 return f"its child {path} {adapted}"
             weight, bias = adapted
-        _deal(weights, roles, weight, bias)
+        if len(roles) > 1:
+            _deal(weights, roles, "_weight", weight)
+            _deal(weights, roles, "_bias", bias)
+        else:
+            weights[roles[0] + "_weight"] = weight
+            if bias is not None:
+                weights[roles[0] + "_bias"] = bias
     return weights, dtypes
 
 
-def _held(layer: nn.Module, name: str | None) -> Any:
-    if name is None:
-        return None
-    # Attribute look-up on a module is slow, and a block makes sixty of them.
-    tensor = layer._parameters.get(name)
-    return getattr(layer, name) if tensor is None else tensor
-
-
-def _deal(weights: dict[str, Tensor], roles: tuple[str, ...], weight: Tensor, bias: Tensor | None) -> None:
-    if len(roles) == 1:
-        weights[roles[0] + "_weight"] = weight
-        if bias is not None:
-            weights[roles[0] + "_bias"] = bias
-        return
-    biases = [None] * len(roles) if bias is None else bias.chunk(len(roles))
-    for role, *blocks in zip(roles, weight.chunk(len(roles)), biases, strict=True):
-        _deal(weights, (role,), *blocks)
+def _deal(weights: dict[str, Tensor], roles: tuple[str, ...], suffix: str, joined: Tensor | None) -> None:
+    if joined is not None:
+        for role, rows in zip(roles, joined.chunk(len(roles)), strict=True):
+            weights[role + suffix] = rows
 
 
 def _mixing_dtypes(x: Any) -> contextlib.AbstractContextManager[Any]:

@@ -86,7 +86,7 @@ def configuration(module: nn.Module) -> Hashable:
     )
 
 
-def _identity(value: Any, depth: int = 0) -> Hashable:
+def _identity(value: Any, depth: int = 0) -> Any:
     """Containers count by their contents, and so do the plans that each einops layer keeps in one."""
     if _is_plain(value):
         return repr(value)

@@ -6,6 +6,9 @@ from typing import Any
 # About 60 MB. A server that sees a new shape in every batch must not grow, and plans are cheap to make again.
 _MOST_KILOBYTES = 64_000
 
+# Most addresses are, which spares two calls for each tensor.
+_PAST_ANY_OFFSET = 1 << 44
+
 _entries: dict[Hashable, Any] = {}
 _kilobytes = 0
 
@@ -39,7 +42,8 @@ def describe(tensors: Iterable[Any]) -> list[Hashable]:
             tensor.device,
             tensor.requires_grad,
             tensor.is_neg(),
-            (address := tensor.data_ptr()) != tensor.storage_offset() * tensor.itemsize and 1 + address % 16,
+            ((address := tensor.data_ptr()) > _PAST_ANY_OFFSET or address != tensor.storage_offset() * tensor.itemsize)
+            and 1 + address % 16,
         )
         for tensor in tensors
     ]

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from trinorm.runtime import internals, passes
 from trinorm.runtime.operation import Operation
-from trinorm.runtime.plans import Runner, Shape, Tensors
+from trinorm.runtime.plans import Shape, Tensors
+from trinorm.runtime.replay import Runner
 from trinorm.runtime.tracing import PLAIN_TYPES, are_plain_types, is_traced, needs_reference
 
 # Each operation's operator for its backward pass: from the saved and upstream tensors, the shapes and the options.

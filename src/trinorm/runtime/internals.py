@@ -5,6 +5,7 @@ They are shortcuts: most save host time, which bounds small calls. A release tha
 
 import contextlib
 import copy
+import ctypes
 import functools
 import os
 import pkgutil
@@ -13,7 +14,7 @@ import sys
 import types
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -262,6 +263,32 @@ def _calling(function: Any, compiled: Any, grid: Sequence[int], tail: Sequence[A
     if seen_stream is stream and last == (argument,):
         return lambda stream, pointers: function(x, y, z, stream, *head, (*pointers, *tail))
     return None
+
+
+class DriverKernel(NamedTuple):
+    """A loaded kernel and its parameters, as CUDA's driver takes them."""
+
+    function: int
+    threads: int
+    shared_memory: int
+    values: tuple[Any, ...]
+    types: tuple[Any, ...]
+
+
+_C_TYPES = {"i32": ctypes.c_int32, "i64": ctypes.c_int64, "fp32": ctypes.c_float}
+
+
+def driver_kernel(compiled: Any, arguments: Sequence[Any]) -> DriverKernel:
+    """For one that has a `direct_launch`. It may raise, and the caller must check the types against the binary."""
+
+    def parameters(kind: Any, value: Any) -> list[tuple[Any, Any]]:
+        if isinstance(kind, tuple):
+            return [each for member in zip(kind, value, strict=True) for each in parameters(*member)]
+        return [] if kind == "constexpr" else [(value, ctypes.c_uint64 if kind[0] == "*" else _C_TYPES[kind])]
+
+    # Triton adds the addresses of two scratch buffers.
+    values, types = zip(*parameters((*compiled.src.signature.values(), "*", "*"), (*arguments, 0, 0)), strict=True)
+    return DriverKernel(compiled.function, 32 * compiled.metadata.num_warps, compiled.metadata.shared, values, types)
 
 
 # Matrices of weights are two-dimensional, and every block reads them again, so they are left alone.

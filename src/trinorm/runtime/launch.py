@@ -1,6 +1,7 @@
 """One kernel launch, with everything fixed but the addresses of its tensors."""
 
 import contextlib
+import itertools
 import os
 import threading
 from abc import ABC, abstractmethod
@@ -68,6 +69,7 @@ class Launch:
         self.kernel, self.facts, self.pointers, self.settings = kernel, facts, pointers, settings
         self.grid, self.evict_first = (*grid, 1, 1)[:3], tuple(evict_first)
         self.direct: internals.DirectLaunch | None = None
+        self._compiled: Any = None
         self._through_triton: Any = None
         self._tail = [settings[name] for name in kernel.arg_names[len(pointers) :]]
 
@@ -125,8 +127,11 @@ class Launch:
                 raise torch.OutOfMemoryError(f"there is no room to load {self.name}: {error}") from error
             _unbuildable[self.variant] = f"{self.name} cannot be built for {self.facts.name}: {error!r}"
             raise KernelUnavailable(_unbuildable[self.variant]) from error
-        _loaded[id(compiled)] = compiled
+        _loaded[id(compiled)] = self._compiled = compiled
         self.direct = self._shortcut(compiled)
+
+    def for_the_driver(self, addresses: Sequence[Any]) -> internals.DriverKernel:
+        return internals.driver_kernel(self._compiled, [*self._arguments(addresses), *self._tail])
 
     def _arguments(self, values: Sequence[Any]) -> list[Any]:
         """From one value for each of `tensors`, one for each of `pointers`."""
@@ -147,7 +152,13 @@ class Launch:
         direct = internals.direct_launch(compiled, self.grid, self._tail)
         if direct is None or not any(isinstance(pointer, tuple) for pointer in self.pointers):
             return direct
-        return lambda stream, addresses: direct(stream, self._arguments(addresses))
+        ends = itertools.accumulate((len(each) if isinstance(each, tuple) else 1 for each in self.pointers), initial=0)
+        places = [
+            slice(*run) if isinstance(pointer, tuple) else run[0]
+            for pointer, run in zip(self.pointers, itertools.pairwise(ends), strict=True)
+        ]
+        # A slice of a tuple is the tuple that the kernel takes.
+        return lambda stream, addresses: direct(stream, list(map(tuple(addresses).__getitem__, places)))
 
     def _encoding_once(self, encode: Any) -> internals.DirectLaunch:
         """Encoding descriptors takes three times as long as the launch, and torch's allocator repeats addresses."""

@@ -11,8 +11,9 @@ from trinorm.runtime.cache import cached, describe
 from trinorm.runtime.device import device_facts
 from trinorm.runtime.operation import Operation
 from trinorm.runtime.overlap import check_writable
-from trinorm.runtime.plans import Call, Runner, Shape, Tensors
+from trinorm.runtime.plans import Call, Shape, Tensors
 from trinorm.runtime.rehearsal import Rehearsal
+from trinorm.runtime.replay import Runner
 from trinorm.runtime.route import Route, route
 
 

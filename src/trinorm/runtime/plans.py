@@ -6,7 +6,6 @@ nothing: a launch needs only their addresses.
 
 import contextlib
 import pkgutil
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -14,18 +13,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from trinorm.runtime import internals
 from trinorm.runtime.backend import CannotServe, is_interpreting
 from trinorm.runtime.device import DeviceFacts
-from trinorm.runtime.launch import Launch, compile_together, recordings
-from trinorm.runtime.tracing import is_capturing
+from trinorm.runtime.launch import Launch, compile_together
+from trinorm.runtime.replay import Function, Runner, Script, bind_context
 
 # By name. One that is absent is None.
 Tensors = Mapping[str, Any]
-# From a call's tensors, in order, to its results. It takes over the list, to free each tensor after its last use.
-Runner = Callable[[list[Any]], list[Any]]
-
-_threads = threading.local()
 
 
 class Shape(NamedTuple):
@@ -48,17 +42,6 @@ class Call:
     is_training: bool = False  # whether a backward pass will follow this one
 
 
-class _Function(NamedTuple):
-    """A step that is torch's."""
-
-    function: Callable[..., object]
-    tensors: Sequence[Tensor | None]
-    direct: None = None
-
-    def __call__(self, *tensors: Tensor | None) -> None:
-        self.function(*tensors)
-
-
 class Plan:
     """Records what the call's planner does.
 
@@ -77,8 +60,9 @@ class Plan:
         self.backend, self.facts, self.configs, self.similar = backend, facts, dict(configs or {}), similar
         self.is_training = call.is_training
         self.is_provisional = False  # whether it serves this call alone
-        self._steps: list[Launch | _Function] = []
-        self._last_steps: list[_Function] = []
+        self.is_host_bound = False  # a planner with many short launches sets it, to trade memory for the host's time
+        self._steps: list[Launch | Function] = []
+        self._last_steps: list[Function] = []
         self._buffers: list[Any] = [None if tensor is None else stand_in(tensor) for tensor in call.given.values()]
         self._given_count = len(self._buffers)
         own = dict(zip(call.given, self._buffers, strict=True))
@@ -89,7 +73,7 @@ class Plan:
             if isinstance(result, str):
                 results[name] = given[result]
                 if given[result] is not own[result]:
-                    self._last_steps.append(_Function(Tensor.copy_, (own[result], given[result])))
+                    self._last_steps.append(Function(Tensor.copy_, (own[result], given[result])))
             else:
                 results[name] = result and self.new(*result)
             self._results.append(own[result] if isinstance(result, str) else results[name])
@@ -117,7 +101,7 @@ class Plan:
 
     def call(self, function: Callable[..., object], *tensors: Tensor | None) -> None:
         """Torch's own operations, which write into some of these tensors. What they return is dropped."""
-        self._steps.append(_Function(function, tensors))
+        self._steps.append(Function(function, tensors))
 
     def copy(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         copied = self.new(tensor.shape, dtype or tensor.dtype)
@@ -140,7 +124,7 @@ class Plan:
     def write_back(self, result: Tensor, written: Tensor) -> None:
         """For a planner that writes to what may be a copy of a result: if so, copy it back after all other steps."""
         if written.untyped_storage() is not result.untyped_storage():
-            self._last_steps.append(_Function(Tensor.copy_, (result, written.view(result.shape))))
+            self._last_steps.append(Function(Tensor.copy_, (result, written.view(result.shape))))
 
     @property
     def launches(self) -> list[Launch]:
@@ -156,36 +140,15 @@ class Plan:
             self.require(cause is None, f"Triton's interpreter {cause}")
         with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
             if device.type == "cuda":
-                _bind_context()
+                bind_context()
                 if not is_interpreting():
                     compile_together(self.launches)
             for launch in self.launches:
                 launch.build()
 
-        slots = {id(buffer.untyped_storage()): slot for slot, buffer in enumerate(self._buffers) if buffer is not None}
-        places = [[_place(tensor, slots, self._buffers) for tensor in step.tensors] for step in self._steps]
-        first: dict[int, int] = {}
-        last: dict[int, int] = {}
-        for index, used in enumerate(places):
-            for slot in (place.slot for place in used if place):
-                first.setdefault(slot, 0 if self._overwrites else index)
-                last[slot] = index
-        results = [None if tensor is None else slots[id(tensor.untyped_storage())] for tensor in self._results]
-        script = [
-            (
-                [
-                    (slot, internals.allocator(self._buffers[slot], device))
-                    for slot, start in first.items()
-                    if start == index and slot >= self._given_count
-                ],
-                step,
-                [place[:2] if place else (None, 0) for place in used],
-                used,
-                [slot for slot, end in last.items() if end == index and slot not in results],
-            )
-            for index, (step, used) in enumerate(zip(self._steps, places, strict=True))
-        ]
-        return _replaying(script, len(self._buffers) - self._given_count, results, device)
+        script = Script(self._steps, self._buffers, self._given_count, self._results, device)
+        run = script.runner(allocates_first=self._overwrites)
+        return script.runner_with_workspace(run) if self.is_host_bound and not self._overwrites else run
 
 
 def stand_in(tensor: Tensor) -> Tensor:
@@ -200,68 +163,3 @@ def _is_lazy(tensor: Tensor | None) -> bool:
     if tensor is None or tensor.is_meta:
         return False
     return tensor.is_neg() or tensor.data_ptr() == tensor.storage_offset() * tensor.itemsize
-
-
-class _Place(NamedTuple):
-    """Where a stand-in lies in a buffer."""
-
-    slot: int
-    bytes: int
-    view: tuple[Sequence[int], Sequence[int], int] | None  # None for the whole buffer
-
-    def tensor(self, held: Sequence[Any]) -> Tensor:
-        buffer: Tensor = held[self.slot]
-        if self.view is None:
-            return buffer
-        shape, strides, offset = self.view
-        return buffer.as_strided(shape, strides, buffer.storage_offset() + offset)
-
-
-def _place(tensor: Tensor | None, slots: Mapping[int, int], buffers: Sequence[Tensor]) -> _Place | None:
-    if tensor is None:
-        return None
-    slot = slots.get(id(tensor.untyped_storage()))
-    assert slot is not None and tensor.dtype == buffers[slot].dtype, "a planner may only view what its plan gave it"
-    offset = int(tensor.storage_offset() - buffers[slot].storage_offset())
-    view = None if tensor is buffers[slot] else (tensor.shape, tensor.stride(), offset)
-    return _Place(slot, offset * tensor.itemsize, view)
-
-
-def _bind_context() -> None:
-    # A new thread has no CUDA context until it calls the runtime, as this does. Triton calls only the driver.
-    is_capturing()
-    _threads.has_context = True
-
-
-def _replaying(script: Sequence[Any], new_count: int, results: Sequence[int | None], device: torch.device) -> Runner:
-    room, index = [None] * new_count, device.index if device.type == "cuda" else None
-    current_device, current_stream = internals.current_device, internals.current_stream
-    has_hooks = internals.launch_hooks()
-
-    def run(held: list[Any]) -> list[Any]:
-        stream = None
-        if index is not None:
-            if current_device() != index or not hasattr(_threads, "has_context"):
-                with torch.cuda.device(index):
-                    _bind_context()
-                    return run(held)
-            if not (recordings or has_hooks()):
-                stream = current_stream(index)
-        held += room
-        for fresh, step, offsets, places, spent in script:
-            for slot, allocate in fresh:
-                held[slot] = allocate()
-            if stream is None or step.direct is None:
-                step(*[place and place.tensor(held) for place in places])
-            else:
-                try:
-                    step.direct(stream, [None if slot is None else held[slot].data_ptr() + at for slot, at in offsets])
-                except Exception:
-                    # The shortcut does not fit this release, and has launched nothing. A fault of CUDA's comes again.
-                    step.direct = None
-                    step(*[place and place.tensor(held) for place in places])
-            for slot in spent:
-                held[slot] = None
-        return [None if slot is None else held[slot] for slot in results]
-
-    return run

@@ -9,8 +9,9 @@ from trinorm.runtime import self_check
 from trinorm.runtime.backend import BACKENDS, CannotServe, KernelUnavailable, device_obstacle, requested_backend
 from trinorm.runtime.cache import keep
 from trinorm.runtime.device import DeviceFacts
-from trinorm.runtime.plans import Call, Plan, Runner
+from trinorm.runtime.plans import Call, Plan
 from trinorm.runtime.rehearsal import Rehearsal
+from trinorm.runtime.replay import Runner
 
 # By operation, why no kernel served one of its calls in this process.
 without_kernels: dict[str, str] = {}

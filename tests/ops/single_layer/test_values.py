@@ -1,11 +1,14 @@
 """What the contract test's cases leave out: broadcasting, the range of split operands, and training."""
 
+from unittest import mock
+
 import pytest
 import torch
 from support.accuracy import assert_as_accurate
 
 from trinorm.ops.single_layer import cases, reference
 from trinorm.ops.single_layer.api import SINGLE_LAYER, single_layer
+from trinorm.runtime import graphs
 from trinorm.runtime.launch import recording
 from trinorm.runtime.rehearsal import draw, relative_error, widened
 
@@ -55,6 +58,32 @@ def test_a_nan_stays_in_its_own_sample(device):
     inputs["mask"].fill_(1)
     y = fused(inputs)
     assert y[0].isfinite().all() and y[1].isnan().all()
+
+
+@pytest.mark.gpu
+def test_a_call_allocates_only_its_result_and_one_workspace(device):
+    inputs = layer(device, (2, 70), optional=["third_weight"], keys=50)
+    watched, before = fused(inputs), torch.cuda.memory_stats()["allocation.all.allocated"]
+    y = single_layer(inputs, heads=1, eps=1e-5, precision="ieee")
+    assert torch.cuda.memory_stats()["allocation.all.allocated"] - before == 2
+    assert torch.equal(y, watched)
+
+
+@pytest.mark.gpu
+def test_a_graph_replays_on_new_values_and_their_number_is_bounded(device, monkeypatch):
+    pytest.importorskip("cuda.bindings.driver")
+    monkeypatch.setattr(graphs, "_MOST_GRAPHS", len(graphs._graphs) + 2)
+    launch = mock.create_autospec(graphs.Graph.launch, side_effect=graphs.Graph.launch)
+    monkeypatch.setattr(graphs.Graph, "launch", launch)
+    for length in (70, 71, 72):
+        inputs = layer(device, (2, length), optional=["third_weight"])
+        launch.reset_mock()
+        for _ in range(12):
+            for name in ("x", "key_weight", "pair"):
+                inputs[name].normal_()
+            assert torch.equal(single_layer(inputs, heads=1, eps=1e-5, precision="ieee"), fused(inputs))
+        assert launch.called
+    assert len(graphs._graphs) == graphs._MOST_GRAPHS
 
 
 def test_training_runs_on_the_kernels_of_attention(device):

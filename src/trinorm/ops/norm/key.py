@@ -12,7 +12,7 @@ from trinorm.runtime.sizes import next_power_of_two, round_up
 
 # The elements of a typical call in each size bucket. A small call is bound by latency, a large one by bandwidth.
 SIZES = {"small": 1 << 20, "large": 1 << 26}
-_LARGEST_SMALL = 1 << 22
+_LARGEST_SMALL_BYTES = 8 << 20
 
 WIDEST_RESIDENT = 32768
 
@@ -49,5 +49,5 @@ def key_of(x: Tensor, y: Tensor | None, second: Tensor | None, options: Options,
         options.center,
         second is not None,
         "output" if writes_channel_first else "input" if input.is_transposed else "neither",
-        "small" if x.numel() <= _LARGEST_SMALL else "large",
+        "small" if x.nbytes <= _LARGEST_SMALL_BYTES else "large",
     )

@@ -29,7 +29,9 @@ def norm(run: Tied, inputs: Tensors, options: Options, inplace: bool) -> tuple[T
         total = from_dense_part(total, mesh, input.placements, input.shape)
     if inplace:
         return input, total
-    output = watched(output, (input if total is None else total, weight, gate, bias if options.gating == "last" else None))
+    output = watched(
+        output, (input if total is None else total, weight, gate, bias if options.gating == "last" else None)
+    )
     return from_dense_part(output, mesh, placements, options.output_shape(input.shape)), total
 
 

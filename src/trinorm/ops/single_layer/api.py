@@ -18,7 +18,7 @@ from trinorm.runtime.arithmetic import autocast_dtype, choose_arithmetic
 from trinorm.runtime.op import tie
 from trinorm.runtime.operation import Operation
 from trinorm.runtime.plans import Shape, Tensors
-from trinorm.runtime.tracing import are_plain_types
+from trinorm.runtime.tracing import are_plain_types, is_traced
 
 _INPUTS = ("x", "pair", "mask", "condition", "keys", "update_mask", *NAMES)
 
@@ -36,7 +36,7 @@ def single_layer(
         keys: `[..., K, C]`, normalized already, where keys and values are not made from `x`. It does not broadcast.
         update_mask: `[..., Q]`. It multiplies the transition's update.
     """
-    tensors = [inputs.get(name) for name in _INPUTS]
+    tensors = list(map(inputs.get, _INPUTS))
     trains = torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
     if not (trains and are_plain_types(map(type, tensors))):
         return _run(tensors, (heads, eps, precision))[0]  # type: ignore[no-any-return]
@@ -84,24 +84,31 @@ def _check(inputs: Tensors, autocast: torch.dtype | None, heads: int, eps: float
 
 def shape_fault(inputs: Tensors) -> str | None:
     """Why the tensors other than weights do not fit together."""
-    x, keys = inputs["x"], inputs.get("keys")
-    if x.dim() < 2:
-        return f"x has shape {tuple(x.shape)}, expected (..., Q, C)"
-    leading, (queries, width) = x.shape[:-2], x.shape[-2:]
-    if keys is not None and (keys.dim() != x.dim() or keys.shape[:-2] != leading or keys.shape[-1] != width):
-        return f"keys has shape {tuple(keys.shape)}, expected {(*leading, 'K', width)} to match x"
-    count = queries if keys is None else keys.shape[-2]
-    for name, end, channels in (("pair", (queries, count), 1), ("condition", (queries,), 1), ("mask", (count,), 0)):
-        tensor = inputs.get(name)
-        if isinstance(tensor, Tensor):
-            rank = tensor.dim() - channels - len(end)
-            fits = 0 <= rank <= len(leading) and tensor.shape[rank : rank + len(end)] == end
-            if not fits or any(
-                a != 1 and a != b for a, b in zip(tensor.shape[:rank], leading[len(leading) - rank :], strict=True)
-            ):
-                return f"{name} has shape {tuple(tensor.shape)}, expected one that broadcasts to {(*leading, *end)} before any channels"
+    x, pair, condition, mask, keys = map(inputs.get, ("x", "pair", "condition", "mask", "keys"))
+    shapes = [each.shape if isinstance(each, Tensor) else None for each in (x, pair, condition, mask, keys)]
+    is_remembered = type(x) is Tensor and not is_traced()
+    return _known_shape_fault(*shapes) if is_remembered else _shape_fault(*shapes)
+
+
+def _shape_fault(x: Any, pair: Any, condition: Any, mask: Any, keys: Any) -> str | None:
+    if len(x) < 2:
+        return f"x has shape {tuple(x)}, expected (..., Q, C)"
+    leading, (queries, width) = x[:-2], x[-2:]
+    if keys is not None and (len(keys) != len(x) or keys[:-2] != leading or keys[-1] != width):
+        return f"keys has shape {tuple(keys)}, expected {(*leading, 'K', width)} to match x"
+    count = queries if keys is None else keys[-2]
+    ends = (("pair", pair, (queries, count), 1), ("condition", condition, (queries,), 1), ("mask", mask, (count,), 0))
+    for name, shape, end, channels in ends:
+        if shape is not None:
+            rank = len(shape) - channels - len(end)
+            fits = 0 <= rank <= len(leading) and shape[rank : rank + len(end)] == end
+            if not fits or any(a != 1 and a != b for a, b in zip(shape[:rank][::-1], leading[::-1], strict=False)):
+                expected = f"one that broadcasts to {(*leading, *end)} before any channels"
+                return f"{name} has shape {tuple(shape)}, expected {expected}"
     return None
 
+
+_known_shape_fault = functools.lru_cache(64)(_shape_fault)
 
 SINGLE_LAYER = Operation(
     name="single_layer",

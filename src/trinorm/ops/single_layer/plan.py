@@ -1,4 +1,4 @@
-"""The steps of a layer. Its products store plain sums, and kernels that hold whole rows do all that lies between them."""
+"""The steps of a layer. Its products store plain sums, and kernels that hold whole rows do all between them."""
 
 import math
 
@@ -25,6 +25,7 @@ def forward(plan: Plan, given: Tensors, results: Tensors, options: Options) -> N
     plan.require(
         all(each is None or each.dtype != torch.float64 for each in given.values()), "the kernels take no float64"
     )
+    plan.is_host_bound = True
     x, arithmetic = plan.dense(given["x"]), options.arithmetic
     if given["condition"] is None:
         weight, bias = given["norm_weight"], given["norm_bias"]
@@ -78,7 +79,16 @@ def _attended(plan: Plan, z: Operand, given: Tensors, options: Options) -> Opera
         q, gate = projected(z, "query", "gate")
         k, v = projected(as_operand(plan, [given["keys"]], arithmetic), "key", "value")
     out = plan.new(q.shape, q.dtype)
-    _attend(plan, *map(by_head, (q, k, v, out)), pair_bias(plan, given, options), given["mask"], arithmetic)
+    _attend(
+        plan,
+        by_head(q),
+        by_head(k),
+        by_head(v),
+        by_head(out),
+        pair_bias(plan, given, options),
+        given["mask"],
+        arithmetic,
+    )
     return gated(plan, gate, out, silu=False, arithmetic=arithmetic)
 
 

@@ -69,7 +69,7 @@ class GatedNormRecipe(Recipe):
         x, gate = inputs.values()
         return by_reference(self._launch, x, gate, self.ungated.vectors_by_name(twin), x.dtype)
 
-    def _launch(self, x: Tensor, gate: Any, vectors: Sequence[Any], out_dtype: torch.dtype) -> Tensor:
+    def _launch(self, x: Any, gate: Any, vectors: Sequence[Any], out_dtype: torch.dtype) -> Tensor:
         if self.groups > 1:
             x, gate, *vectors = (t if t is None else t.unflatten(-1, (self.groups, -1)) for t in (x, gate, *vectors))
         function: Any = layer_norm if self.ungated.center else rms_norm

@@ -57,19 +57,19 @@ def _out_of_windows(given: Inputs, y: Tensor) -> Tensor:
 
 def _boltz_samples(inputs: dict[str, Any], samples: Any) -> dict[str, Any] | None:
     """Its batches hold each structure's samples in turn."""
-    pair, others = inputs["pair"], [tensor for name, tensor in inputs.items() if name != "pair" and tensor is not None]
+    pair = inputs["pair"]
     if pair is None or inputs["mask"] is None or (inputs["x"].dim(), pair.dim(), inputs["mask"].dim()) != (3, 4, 2):
         return None
     if samples == 1:
         return inputs
-    if any(len(tensor) != samples * len(pair) for tensor in others):
+    others = {name: tensor for name, tensor in inputs.items() if name != "pair" and tensor is not None}
+    if any(len(tensor) != samples * len(pair) for tensor in others.values()):
         return None
-    split = {name: t.unflatten(0, (-1, samples)) for name, t in inputs.items() if t is not None and name != "pair"}
-    return {**split, "pair": pair.unsqueeze(1)}
+    return {**{name: tensor.unflatten(0, (-1, samples)) for name, tensor in others.items()}, "pair": pair.unsqueeze(1)}
 
 
 def _boltz_attention(module: Any, given: Inputs, weights: dict[str, Tensor]) -> dict[str, Any] | None:
-    keys = None if given["k_in"] is given["s"] else given["k_in"]
+    keys = None if given.get("k_in") is given["s"] else given.get("k_in")
     inputs = {"x": given["s"], "pair": given["z"], "mask": given["mask"], "keys": keys}
     return _boltz_samples(inputs, given["multiplicity"])
 
@@ -79,12 +79,28 @@ def _draw_boltz_attention(module: Any, probe: Probe, widths: Widths) -> list[dic
     return [{**tensors, "mask": probe.switches(4, 5), "k_in": _rows(probe, 4, 5, widths.x), "multiplicity": 2}]
 
 
+def _draw_boltz_1_attention(module: Any, probe: Probe, widths: Widths) -> list[dict[str, Any]]:
+    tensors = {"s": _rows(probe, 4, 3, widths.x), "z": _rows(probe, 2, 3, 3, widths.pair)}
+    return [{**tensors, "mask": probe.switches(4, 3), "multiplicity": 2}]
+
+
+def _adapted(a: Tensor, s: Tensor, weights: dict[str, Tensor], eps: float) -> Tensor:
+    """The first adaptive norm, in half the host time of the module's own."""
+    s = torch.layer_norm(s, s.shape[-1:], weights["attention_condition_weight"], None, eps, False)
+    scale = F.linear(s, weights["attention_scale_weight"], weights["attention_scale_bias"]).sigmoid()
+    standardized = torch.layer_norm(a, a.shape[-1:], None, None, eps, False)
+    return torch.addcmul(F.linear(s, weights["attention_shift_weight"]), scale, standardized)
+
+
 def _boltz_layer(module: Any, given: Inputs, weights: dict[str, Tensor]) -> dict[str, Any] | None:
     a, s, mask, to_keys = given["a"], given["s"], given["mask"], given["to_keys"]
     inputs = {"x": a, "condition": s, "pair": given["bias"], "mask": mask}
     if to_keys is not None and mask is not None:
         # The function is the caller's, so nothing is assumed about the windows that it makes.
-        inputs |= {"keys": to_keys(module.adaln(a, s)), "mask": to_keys(mask.unsqueeze(-1)).squeeze(-1)}
+        inputs |= {
+            "keys": to_keys(_adapted(a, s, weights, module.adaln.a_norm.eps)),
+            "mask": to_keys(mask.unsqueeze(-1)).squeeze(-1),
+        }
     return _boltz_samples(inputs, given["multiplicity"])
 
 
@@ -115,6 +131,11 @@ _BOLTZ_ATTENTION = Family(
     _boltz_attention,
     _draw_boltz_attention,
     lambda module, given, y: _without_samples(given, y),
+)
+_BOLTZ_1_ATTENTION = _BOLTZ_ATTENTION._replace(
+    inputs=("s", "z", "mask", "multiplicity"),
+    roles={**_BOLTZ_ATTENTION.roles, "norm_s": "norm"},
+    draw=_draw_boltz_1_attention,
 )
 _BOLTZ_LAYER = Family(
     "Boltz's diffusion layer",
@@ -158,7 +179,7 @@ def _draw_openfold_layer(module: Any, probe: Probe, widths: Widths) -> list[dict
 
 
 def _openfold_atoms(module: Any, given: Inputs, weights: dict[str, Tensor]) -> dict[str, Any] | None:
-    """Its windows shift at the ends of the chain, and its mask has an entry for each pair, so its own code makes both."""
+    """Its windows shift at the chain's ends, and its mask has an entry for each pair, so its own code makes both."""
     attention, a, mask = module.attention_pair_bias, given["a"], given["mask"]
     if mask is None:
         return None
@@ -306,7 +327,7 @@ _PROTENIX_ATOMS = _PROTENIX_LAYER._replace(
 )
 
 FAMILIES = (
-    *(_BOLTZ_ATTENTION, _BOLTZ_LAYER),
+    *(_BOLTZ_ATTENTION, _BOLTZ_1_ATTENTION, _BOLTZ_LAYER),
     *(_OPENFOLD_ATTENTION, _OPENFOLD_LAYER, _OPENFOLD_ATOMS),
     *(_PROTENIX_ATTENTION, _PROTENIX_LAYER, _PROTENIX_ATOMS),
 )

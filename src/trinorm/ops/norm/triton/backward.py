@@ -180,9 +180,7 @@ def _resident_settings(settings: Settings, dtype: torch.dtype, config: Config, f
         loaded = side_by_side if settings["X_CHANNEL_FIRST"] else min(side_by_side, run)
         kept = config.warps * facts.warp_size * loaded // config.block
     # Triton pipelines only loads of four bytes or more.
-    prefetches = facts.capability > 0 and (
-        config.prefetch or settings["ALIGN"] * dtype.itemsize < 4
-    )
+    prefetches = facts.capability > 0 and (config.prefetch or settings["ALIGN"] * dtype.itemsize < 4)
     more = {
         "KEPT": min(max(kept, 1), config.rows),
         "REREAD": config.reread,

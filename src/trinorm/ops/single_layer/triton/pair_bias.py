@@ -1,4 +1,4 @@
-"""One pass over the pairs, which normalizes and projects them if they are not the bias yet, and puts the heads first."""
+"""One pass over the pairs. It normalizes and projects them if they are not the bias yet, and puts the heads first."""
 
 import triton
 import triton.language as tl

@@ -1,4 +1,4 @@
-"""The products of a layer. One launch serves all the maps that are ready at a time, since narrow ones leave a card idle."""
+"""The products of a layer. One launch serves all the maps that are ready, since narrow ones leave a card idle."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -66,7 +66,7 @@ def project_into(plan: Plan, x: Operand, weight: Tensor, out: Tensor, arithmetic
 
 
 def project_in_shares(plan: Plan, x: Operand, weight: Tensor, arithmetic: str) -> Tensor:
-    """fp32 `[share, row, channel]`, which add up to the product. Where tiles are too few for the card, it has several."""
+    """fp32 `[share, row, channel]`, which add up to the product. It has several where tiles are too few."""
     config, (_, rows, _, depth) = _config(plan, x, 1, arithmetic), x.parts.shape
     tiles = ceil_div(rows, config.rows) * ceil_div(len(weight), config.columns)
     shares = max(1, min(plan.facts.sm_count * 8 // config.warps // tiles, depth // _SHALLOW))
