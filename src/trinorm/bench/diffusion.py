@@ -93,7 +93,7 @@ def _cases(scale: Scale) -> Iterator[Case]:
     shapes = {"full": ((384, 1), (1024, 1), (384, 5), (1024, 5)), "quick": ((384, 1),), "tiny": ((8, 2),)}[scale]
     for tokens, samples in shapes:
         name = f"{tokens} tokens" + f", {samples} samples" * (samples > 1)
-        sizes = {"layers": layers, "width": width, "tokens": tokens, "samples": samples}
+        sizes: dict[str, Any] = {"layers": layers, "width": width, "tokens": tokens, "samples": samples}
         yield Case(name, partial(_inference, **sizes), clocks=("wall",))
         if tokens <= _LONGEST_CROP:
             yield Case(f"{name}, training", partial(_training, **sizes), clocks=("wall",))

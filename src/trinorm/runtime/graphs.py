@@ -31,7 +31,8 @@ class Graph:
 
     def __init__(self, launches: Sequence[Launch], addresses: Sequence[list[Any]]) -> None:
         self._driver = driver = importlib.import_module("cuda.bindings.driver")
-        [outline], previous = _checked(driver.cuGraphCreate(0)), []
+        [outline] = _checked(driver.cuGraphCreate(0))
+        previous: list[Any] = []
         try:
             for launch, own in zip(launches, addresses, strict=True):
                 node = self._node(launch, own)
