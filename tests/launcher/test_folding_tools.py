@@ -1,6 +1,9 @@
 """The real `boltz predict`, and the other tools' layers with their default flags. Each skips without its package."""
 
 import importlib.util
+import json
+import math
+import os
 import re
 
 import pytest
@@ -11,8 +14,24 @@ PROTEIN = """
 sequences:
   - protein: {{id: A, sequence: {}, msa: empty}}
 """
+WITH_LIGAND = (
+    PROTEIN
+    + """\
+  - ligand: {{id: B, smiles: CCO}}
+properties:
+  - affinity: {{binder: B}}
+"""
+)
 LITTLE_EFFORT = ["--cache", "cache", "--recycling_steps", 0, "--sampling_steps", 2]
 ACCELERATOR = ["--accelerator", "gpu" if torch.cuda.is_available() else "cpu"]
+
+# Without a GPU, `setup` would turn `use_kernels` off.
+BOLTZ_WITH_KERNELS = """
+from boltz.main import Boltz2, cli
+
+Boltz2.setup = lambda model, stage: print("use_kernels:", model.use_kernels)
+cli()
+"""
 
 WITHOUT_CUEQUIVARIANCE = """
 import importlib.util, torch
@@ -63,7 +82,19 @@ def assert_structure(folder, sequence):
 
 
 def fused_calls(lines):
-    return {name: int(count) for name, count in re.findall(r"(\w[\w ]*) \((\d+) calls?\)", lines[0])}
+    return {name: int(count) for name, count in re.findall(r"[:,] ([^,]+) \((\d+) calls?\)", lines[0])}
+
+
+def assert_every_layer_ran_fused(lines, *, trunk_passes, other_pair_blocks, diffusion_steps):
+    """The command fixes 64 layers and 4 MSA layers. The checkpoint has a template layer and 3 diffusion layers."""
+    calls, pair_blocks = fused_calls(lines), trunk_passes * (64 + 4 + 1) + other_pair_blocks
+    expected = "the call is small" if torch.cuda.is_available() else "it needs a GPU"
+    assert [line for line in lines[1:] if expected not in line] == []
+    assert calls["pair block"] == pair_blocks
+    assert calls["triangle_multiply"] == calls["triangle_attention"] == 2 * pair_blocks
+    assert calls["transition"] >= pair_blocks + 64 * trunk_passes
+    assert calls["Boltz's attention with pair bias"] >= 64 * trunk_passes
+    assert calls["Boltz's diffusion layer"] >= 3 * diffusion_steps
 
 
 def test_boltz_predict_on_two_devices_writes_structures(boltz):
@@ -74,9 +105,22 @@ def test_boltz_predict_on_two_devices_writes_structures(boltz):
     _, errors = boltz("boltz", "predict", "inputs", *LITTLE_EFFORT, *ACCELERATOR, *devices, "--num_workers", 1)
     for name, sequence in sequences.items():
         assert_structure(boltz.folder / "boltz_results_inputs" / "predictions" / name, sequence)
-    lines = boltz.closing_lines(errors)
-    assert fused_calls(lines)["layer_norm"]
-    assert not [line for line in lines if line.startswith(("Fell back", "Ran unpatched", "Not counted"))]
+    # Each input also passes the confidence module's block.
+    assert_every_layer_ran_fused(boltz.closing_lines(errors), trunk_passes=2, other_pair_blocks=2, diffusion_steps=4)
+
+
+def test_boltz_and_its_affinity_model_never_import_an_installed_cuequivariance(boltz):
+    boltz.write("cuequivariance_torch.py", "raise SystemExit('cuEquivariance was imported')")
+    boltz.environment["PYTHONPATH"] += f"{os.pathsep}{boltz.folder}"
+    boltz.write("inputs/bound.yaml", WITH_LIGAND.format("GAS"))
+    effort = [*LITTLE_EFFORT, "--sampling_steps_affinity", 2, "--diffusion_samples_affinity", 2, "--num_workers", 0]
+    output, errors = boltz(boltz.write("job.py", BOLTZ_WITH_KERNELS), "predict", "inputs", *effort, *ACCELERATOR)
+    assert output.count("use_kernels: True") == 2
+    results = boltz.folder / "boltz_results_inputs" / "predictions" / "bound"
+    assert_structure(results, "GAS")
+    assert math.isfinite(json.loads((results / "affinity_bound.json").read_text())["affinity_pred_value"])
+    # The second model makes six passes. The confidence module runs for three samples, and the affinity module once.
+    assert_every_layer_ran_fused(boltz.closing_lines(errors), trunk_passes=7, other_pair_blocks=4, diffusion_steps=4)
 
 
 @pytest.mark.skipif(importlib.util.find_spec("cuequivariance_torch") is not None, reason="cuEquivariance is installed")

@@ -20,7 +20,9 @@ _NOT_EXECUTABLE, _NOT_FOUND = 126, 127
 
 
 def run(
-    command: Annotated[list[str], typer.Argument(metavar="COMMAND ...", help="A program or a Python file.")],
+    command: Annotated[
+        list[str], typer.Argument(metavar="COMMAND", help="A program or a Python file, and its arguments.")
+    ],
     module: Annotated[bool, typer.Option("-m", help="COMMAND is a module, as in python -m.")] = False,
     precision: Annotated[str | None, typer.Option(metavar="P", help="As in trinorm.patch, such as bfloat16.")] = None,
     memory: Annotated[str | None, typer.Option(metavar="low", help="As in trinorm.patch.")] = None,
