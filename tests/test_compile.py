@@ -36,7 +36,7 @@ def test_kernels_compile_and_fit(release, arch):
     environment["PYTHONPATH"] = os.pathsep.join([*TRITONS[release], *sys.path])
     command = [sys.executable, "-m", "support.compile_sample", arch, release]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=900, check=False)
-    assert done.returncode == 0, done.stderr[-4000:]
+    assert done.returncode == 0 and "leaked" not in done.stderr, done.stderr[-4000:]
     header, *launches = (json.loads(line) for line in done.stdout.splitlines() if line.startswith('{"'))
     for folder in TRITONS[release]:
         assert Path(folder, f"triton-{header['triton']}.dist-info").exists(), "another Triton was imported"

@@ -16,7 +16,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from trinorm.runtime.internals import aggregating, reinterpreting
+from trinorm.runtime.internals import aggregating, mend_leak_through, reinterpreting
 from trinorm.runtime.launch import Described
 
 __all__ = [
@@ -43,6 +43,7 @@ tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 tma_store_wait = tma.store_wait
 aggregate = aggregating(gluon)
 reinterpret = reinterpreting(gl.shared_memory_descriptor)
+mend_leak_through(gl.BlockedLayout)
 
 _DTYPES = {torch.bfloat16: gl.bfloat16, torch.float16: gl.float16, torch.float32: gl.float32}
 

@@ -317,6 +317,14 @@ def reinterpreting(descriptor_type: Any) -> Any:
     return getattr(descriptor_type, "reinterpret", None) or descriptor_type._reinterpret
 
 
+def mend_leak_through(layout_type: Any) -> None:
+    """Triton 3.9 never frees its layout classes. They lead to its compiler, which it then reports as leaked at exit.
+
+    Python empties the modules that are still alive by then. So this keeps one that lies on the way alive.
+    """
+    layout_type._kept_by_trinorm = private("triton.experimental.gluon.language._semantic")
+
+
 def aggregating(gluon: Any) -> Callable[[Any], Any]:
     """The decorator that makes a class of annotated fields and jit methods usable inside kernels."""
 
