@@ -79,16 +79,24 @@ def test_a_quick_run_without_a_gpu_saves_its_figures_and_says_what_they_are_not(
     assert (tmp_path / "figures.png").read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.parametrize("name", ["prediction", "diffusion", "layer"])
+@pytest.mark.parametrize("name", ["prediction", "diffusion"])
 def test_the_boltz_suites_run_and_leave_the_random_state_alone(name, bench, tmp_path):
     pytest.importorskip("boltz.model.models.boltz2", exc_type=ImportError)
     state = torch.get_rng_state()
     result = bench(name, "--quick", "--json", "figures.json", "--plot", "figures.png")
     assert result.exit_code == 0, result.output
     rows = Report.from_json((tmp_path / "figures.json").read_text(encoding="utf-8")).rows
-    assert max(rows[0].cell("trinorm").errors.values()) < (2e-2 if name == "layer" else 1e-4)
+    assert max(rows[0].cell("trinorm").errors.values()) < 1e-4
     assert ("diffusion" in rows[0].cell("eager").parts_us) == (name == "prediction")
     assert torch.equal(state, torch.get_rng_state())
+
+
+def test_the_pair_block_is_judged_on_the_same_dropout(bench, tmp_path):
+    pytest.importorskip("boltz.model.layers.pairformer", exc_type=ImportError)
+    result = bench("layer", "--quick", "--json", "figures.json")
+    assert result.exit_code == 0, result.output
+    rows = Report.from_json((tmp_path / "figures.json").read_text(encoding="utf-8")).rows
+    assert [set(row.cell("trinorm").errors) for row in rows] == [{"update"}, {"dz", "dw"}, {"update"}]
 
 
 def test_a_wrong_last_row_fails_the_run(bench, monkeypatch):

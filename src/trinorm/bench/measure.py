@@ -23,8 +23,9 @@ def measure(case: Case, device: torch.device, announce: Callable[[str], None] = 
     with capturable_stream() if on_gpu else contextlib.nullcontext(), preparation.noting_failure():
         if on_gpu and case.stages and case.clocks:
             row.limit_us = limit_time(case.stages, device)
-        # Otherwise a small input could settle in a large cached block, and crowd out the largest cases.
-        release_cached_memory()
+        if on_gpu:
+            # Otherwise a small input could settle in a large cached block, and crowd out the largest cases.
+            release_cached_memory()
         contest = case.build(device)
         entrants: list[Entrant] = []
         for name, contender in contest.contenders.items():
