@@ -25,7 +25,6 @@ SPILLS = {
     "fused_kernel": 32,
     "project_backward_hopper_kernel": 64,
     "project_backward_kernel": 16,
-    "queries_backward_hopper_kernel": 48,
 }
 
 

@@ -4,6 +4,8 @@ The exponentials set the pace, so a logit takes little else: one FMA, and half a
 the weights, as they were rounded, in a product with columns of ones.
 """
 
+from dataclasses import dataclass
+
 from torch import Tensor
 
 from trinorm.blocks.hopper.layouts import indices
@@ -15,7 +17,6 @@ from trinorm.ops.attention.hopper.sweep import (
     drop_held,
     finished,
     fitting,
-    in_eights,
     launch_sweep,
     left_of,
     line_number,
@@ -25,6 +26,7 @@ from trinorm.ops.attention.hopper.sweep import (
     run,
     start_products,
     store_block,
+    store_strides,
     sweep,
     swept_block,
     take_held,
@@ -35,23 +37,31 @@ from trinorm.ops.attention.problem import Key, Problem
 from trinorm.runtime.device import DeviceFacts
 from trinorm.runtime.gluon import Blocks, gl, gluon, warpgroup_mma, warpgroup_mma_wait
 from trinorm.runtime.plans import Plan
+from trinorm.runtime.sizes import round_up
 from trinorm.tuning.store import configure
 from trinorm.tuning.tunable import Tunable
 
 
-def candidates(key: Key, facts: DeviceFacts) -> list[Config]:
-    narrow = [Config(3, 2, 64, True), Config(4, 2, 32, True), Config(2, 2, 64, True)]
+@dataclass(frozen=True)
+class ForwardKey(Key):
+    suits_four: bool  # whether four workers would be idle no more than three
+
+
+def candidates(key: ForwardKey, facts: DeviceFacts) -> list[Config]:
+    three, four = Config(3, 2, 64, True), Config(4, 2, 32, True)
+    narrow = [four, three] if key.suits_four else [three, four]
     return fitting(narrow if key.head_size <= 32 else [Config(2, 2, 64, True)], key, facts, held=1)
 
 
-TUNABLE = Tunable("attention.hopper_forward", Key, candidates)
+TUNABLE = Tunable("attention.hopper_forward", ForwardKey, candidates)
 
 
 def forward(plan: Plan, problem: Problem, out: Tensor, statistics: Tensor) -> None:
-    config = configure(plan, TUNABLE, problem.key)
+    suits_four = round_up(out.shape[3], 4 * 64) <= round_up(out.shape[3], 3 * 64)
+    config = configure(plan, TUNABLE, ForwardKey(**vars(problem.key), suits_four=suits_four))
     key_bias = Blocks(problem.keys.bias, (1, 4, config.step))
     tensors = ([problem.q], [problem.k, problem.v], key_bias, out, statistics)
-    launch_sweep(plan, attention_hopper_kernel, problem, config, *tensors, out_strides=in_eights(out))
+    launch_sweep(plan, attention_hopper_kernel, problem, config, *tensors, out_strides=store_strides(out))
 
 
 @gluon.jit

@@ -10,7 +10,6 @@ from trinorm.ops.attention.hopper.sweep import (
     drop_held,
     finished,
     fitting,
-    in_eights,
     launch_sweep,
     left_of,
     line_number,
@@ -20,6 +19,7 @@ from trinorm.ops.attention.hopper.sweep import (
     run,
     start_products,
     store_block,
+    store_strides,
     sweep,
     swept_block,
     take_held,
@@ -47,7 +47,7 @@ def keys_backward(plan: Plan, problem: Problem, upstream: Upstream, dk: Tensor, 
     config, key_bias = configure(plan, TUNABLE, problem.key), problem.keys.bias
     vectors = Blocks(upstream.vectors, (1, 1, 1, 2, config.step))
     tensors = ([problem.k, problem.v], [problem.q, upstream.gradient], vectors, key_bias, upstream.spread, dk, dv)
-    sizes = {"padded_keys": key_bias.shape[2], "dk_strides": in_eights(dk), "dv_strides": in_eights(dv)}
+    sizes = {"padded_keys": key_bias.shape[2], "dk_strides": store_strides(dk), "dv_strides": store_strides(dv)}
     launch_sweep(plan, keys_backward_hopper_kernel, problem, config, *tensors, holds_keys=True, **sizes)
 
 

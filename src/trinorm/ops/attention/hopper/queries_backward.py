@@ -10,7 +10,6 @@ from trinorm.ops.attention.hopper.sweep import (
     drop_held,
     finished,
     fitting,
-    in_eights,
     launch_sweep,
     left_of,
     line_number,
@@ -20,6 +19,7 @@ from trinorm.ops.attention.hopper.sweep import (
     run,
     start_products,
     store_block,
+    store_strides,
     sweep,
     swept_block,
     take_held,
@@ -35,7 +35,7 @@ from trinorm.tuning.tunable import Tunable
 
 
 def candidates(key: Key, facts: DeviceFacts) -> list[Config]:
-    narrow = [Config(3, 1, 64, True), Config(2, 2, 64, True)]
+    narrow = [Config(2, 2, 64, True), Config(3, 1, 64, True)]
     return fitting(narrow if key.head_size <= 32 else [Config(2, 1, 64, False)], key, facts, held=2)
 
 
@@ -46,7 +46,7 @@ def queries_backward(plan: Plan, problem: Problem, upstream: Upstream, dq: Tenso
     config = configure(plan, TUNABLE, problem.key)
     key_bias = Blocks(problem.keys.bias, (1, 4, config.step))
     tensors = ([problem.q, upstream.gradient], [problem.k, problem.v], key_bias, upstream.vectors, dq)
-    sizes = {"padded_queries": upstream.vectors.shape[4], "dq_strides": in_eights(dq)}
+    sizes = {"padded_queries": upstream.vectors.shape[4], "dq_strides": store_strides(dq)}
     launch_sweep(plan, queries_backward_hopper_kernel, problem, config, *tensors, **sizes)
 
 

@@ -314,14 +314,13 @@ def store_block(Target, strides, place, row, position, values, Held, S: gl.const
     """Straight from registers. A block is stored once in many steps, and staging would take a slot's memory."""
     channel = indices(values, 1)
     position = gl.convert_layout(position, gl.SliceLayout(1, values.type.layout), assert_trivial=True)
-    line = place[0].to(gl.int64) * strides[0] + (place[1] + row).to(gl.int64) * strides[1]
-    line += place[2].to(gl.int64) * strides[2]
-    offsets = (line + position.to(gl.int64) * strides[3]) * 8
+    line = place[0].to(gl.int64) * (strides[0] >> 1) + (place[1] + row).to(gl.int64) * (strides[1] >> 1)
+    offsets = (line + place[2].to(gl.int64) * (strides[2] >> 1) + position.to(gl.int64) * (strides[3] >> 1)) * 8
     inside = (position < Held.shape[3]) & (place[1] + row < Held.shape[1])
     mask = inside[:, None] & (channel < S.head_size)[None, :]
     gl.store(Target + offsets[:, None] + channel[None, :], values.to(Target.dtype.element_ty), mask)
 
 
-def in_eights(tensor: Tensor) -> tuple[int, ...]:
-    """The strides that `store_block` takes."""
-    return tuple(stride // 8 for stride in tensor.stride()[:4])
+def store_strides(tensor: Tensor) -> tuple[int, ...]:
+    """The strides for `store_block`, made odd. Triton would compile anew for each pattern of multiples of 16."""
+    return tuple(stride // 8 * 2 + 1 for stride in tensor.stride()[:4])
