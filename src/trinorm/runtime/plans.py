@@ -60,7 +60,9 @@ class Plan:
         self.backend, self.facts, self.configs, self.similar = backend, facts, dict(configs or {}), similar
         self.is_training = call.is_training
         self.is_provisional = False  # whether it serves this call alone
-        self.is_host_bound = False  # a planner with many short launches sets it, to trade memory for the host's time
+        # A planner with many short launches names the weight that tells one layer from another. It then trades memory
+        # for the host's time, and each layer gets a CUDA graph.
+        self.graph_owner: Tensor | None = None
         self._steps: list[Launch | Function] = []
         self._last_steps: list[Function] = []
         self._buffers: list[Any] = [None if tensor is None else stand_in(tensor) for tensor in call.given.values()]
@@ -148,7 +150,7 @@ class Plan:
 
         script = Script(self._steps, self._buffers, self._given_count, self._results, device)
         run = script.runner(allocates_first=self._overwrites)
-        return script.runner_with_workspace(run) if self.is_host_bound and not self._overwrites else run
+        return run if self.graph_owner is None or self._overwrites else script.runner_with_graphs(run, self.graph_owner)
 
 
 def stand_in(tensor: Tensor) -> Tensor:

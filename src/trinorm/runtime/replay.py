@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from trinorm.runtime import internals
-from trinorm.runtime.graphs import build_graph, built_graph, is_due
+from trinorm.runtime.graphs import Address, build_graph, built_graph, is_due
 from trinorm.runtime.launch import Launch, recordings
 from trinorm.runtime.sizes import round_up
 from trinorm.runtime.tracing import is_capturing
@@ -86,8 +86,8 @@ class Script:
         ]
         return _replaying(lines, len(self._buffers) - self._given, self._results, self._device)
 
-    def runner_with_workspace(self, plainly: Runner) -> Runner:
-        """All buffers but the results are one allocation, and the launches are one graph once their addresses repeat.
+    def runner_with_graphs(self, plainly: Runner, owner: Tensor) -> Runner:
+        """All buffers but the results are one allocation, and an `owner` that comes back gets a graph of the launches.
 
         A call may start again `plainly`, so no step may write to an input.
         """
@@ -97,31 +97,28 @@ class Script:
         if size > _LARGEST_WORKSPACE or not all(isinstance(step, Launch) and step.direct for step in self._steps):
             return plainly
         # A call holds its inputs, its results and the workspace, in that order.
-        homes = {slot: (at, 0) for at, slot in enumerate([*range(self._given), *results])}
-        homes |= {slot: (-1, start) for slot, start in zip(inner, starts, strict=True)}
-        offsets = [
-            [(homes[place.slot][0], homes[place.slot][1] + place.bytes) if place else (None, 0) for place in used]
+        homes = {slot: Address(base, 0) for base, slot in enumerate([*range(self._given), *results])}
+        homes |= {slot: Address(self._given + len(results), start) for slot, start in zip(inner, starts, strict=True)}
+        addresses = [
+            [place and Address(homes[place.slot].base, homes[place.slot].offset + place.bytes) for place in used]
             for used in self._places
         ]
         workspace = internals.allocator(torch.empty(size, dtype=torch.uint8, device="meta"), self._device)
-        allocators, returned = (
-            [*map(self._allocator, results), workspace],
-            [at and homes[at][0] for at in self._results],
-        )
+        allocators = [*map(self._allocator, results), workspace]
+        returned = [slot and homes[slot].base for slot in self._results]
         launches, index, has_hooks = self._steps, self._device.index, internals.launch_hooks()
-        identity, fits, has_graphs = object(), True, True
+        identity, owners_base, fits, has_graphs = object(), self._slots[id(owner.untyped_storage())], True, True
 
         def launch_all(bases: list[Any]) -> None:
             nonlocal has_graphs
-            key, stream = (identity, *bases), internals.current_stream(index)
-            uses_graphs = has_graphs and not torch.cuda.is_current_stream_capturing()
+            stream = internals.current_stream(index)
+            key, uses_graphs = (identity, stream, bases[owners_base]), has_graphs and not is_capturing()
             if uses_graphs and (graph := built_graph(key)):
-                return graph.launch(stream)
-            addresses = [[None if at is None else bases[at] + offset for at, offset in own] for own in offsets]
+                return graph.launch(stream, bases)
             for launch, own in zip(launches, addresses, strict=True):
-                launch.direct(stream, own)
+                launch.direct(stream, [each and bases[each[0]] + each[1] for each in own])
             if uses_graphs and is_due(key):
-                has_graphs = build_graph(key, launches, addresses)
+                has_graphs = build_graph(key, launches, addresses, bases)
 
         def run(given: list[Any]) -> list[Any]:
             nonlocal fits

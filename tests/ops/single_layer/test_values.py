@@ -70,7 +70,7 @@ def test_a_call_allocates_only_its_result_and_one_workspace(device):
 
 
 @pytest.mark.gpu
-def test_a_graph_replays_on_new_values_and_their_number_is_bounded(device, monkeypatch):
+def test_a_graph_follows_new_values_and_addresses_and_their_number_is_bounded(device, monkeypatch):
     pytest.importorskip("cuda.bindings.driver")
     monkeypatch.setattr(graphs, "_MOST_GRAPHS", len(graphs._graphs) + 2)
     launch = mock.create_autospec(graphs.Graph.launch, side_effect=graphs.Graph.launch)
@@ -78,11 +78,15 @@ def test_a_graph_replays_on_new_values_and_their_number_is_bounded(device, monke
     for length in (70, 71, 72):
         inputs = layer(device, (2, length), optional=["third_weight"])
         launch.reset_mock()
-        for _ in range(12):
-            for name in ("x", "key_weight", "pair"):
-                inputs[name].normal_()
-            assert torch.equal(single_layer(inputs, heads=1, eps=1e-5, precision="ieee"), fused(inputs))
-        assert launch.called
+        calls = []
+        for name in ("x", "x", "x", "pair", "mask", "key_weight", "condition"):
+            inputs = inputs | {name: torch.randn_like(inputs[name]) / 4}
+            # None waits for the last, and none can have its tensors' addresses.
+            calls.append((inputs, single_layer(inputs, heads=1, eps=1e-5, precision="ieee")))
+        assert all(torch.equal(y, fused(given)) for given, y in calls)
+        inputs["query_weight"].neg_()
+        assert torch.equal(single_layer(inputs, heads=1, eps=1e-5, precision="ieee"), fused(inputs))
+        assert launch.call_count == 6
     assert len(graphs._graphs) == graphs._MOST_GRAPHS
 
 

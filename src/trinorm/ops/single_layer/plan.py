@@ -25,7 +25,7 @@ def forward(plan: Plan, given: Tensors, results: Tensors, options: Options) -> N
     plan.require(
         all(each is None or each.dtype != torch.float64 for each in given.values()), "the kernels take no float64"
     )
-    plan.is_host_bound = True
+    plan.graph_owner = given["query_weight"]
     x, arithmetic = plan.dense(given["x"]), options.arithmetic
     if given["condition"] is None:
         weight, bias = given["norm_weight"], given["norm_bias"]

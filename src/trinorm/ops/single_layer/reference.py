@@ -65,7 +65,8 @@ def _attention(z: Tensor, inputs: Tensors, options: Options, attend: Attend) -> 
         pair = layer_norm(pair, inputs, "pair_norm", options.eps, z.dtype)
     if inputs["pair_weight"] is not None:
         pair = linear(pair.to(z.dtype), inputs, "pair")
-    attended = attend(q, k, v, pair.movedim(-1, -3), None if mask is None else mask[..., None, None, :])
+    bias = pair.movedim(-1, -3).contiguous()
+    attended = attend(q, k, v, bias, None if mask is None else mask[..., None, None, :])
     return linear(gate.sigmoid() * attended.transpose(-3, -2).flatten(-2), inputs, "out")
 
 
