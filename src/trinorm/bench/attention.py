@@ -108,7 +108,8 @@ def _core(
         lambda got: {
             name: relative_error(got[name] if name == "bias" else got[name][:, rows], exact[name]) for name in exact
         },
-        3e-2 if dtype == torch.bfloat16 else 5e-3,
+        # In TF32 too, where cuEquivariance is no more exact than that. The summary compares the errors.
+        3e-2,
     )
 
 

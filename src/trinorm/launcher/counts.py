@@ -4,7 +4,6 @@ import atexit
 import multiprocessing.util
 import os
 import weakref
-from collections import Counter
 
 from torch import nn
 
@@ -20,7 +19,7 @@ class Counts:
 
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
-        self._living: dict[int, tuple[str, str, Counter[str]]] = {}
+        self._living: dict[int, tuple[str, str, dict[str, int]]] = {}
         self._final, self._accounted = Tally(), Tally()
         os.register_at_fork(after_in_child=self._take_news)
         atexit.register(self._enter)

@@ -17,12 +17,12 @@ class Report:
     switched: dict[str, str] = field(default_factory=dict)
     skipped: dict[str, str] = field(default_factory=dict)
     _class_names: dict[str, str] = field(default_factory=dict)
-    _calls: dict[str, Counter[str]] = field(default_factory=dict, compare=False)
+    _calls: dict[str, dict[str, int]] = field(default_factory=dict, compare=False)
 
     @property
     def fused(self) -> dict[str, int]:
         """How many calls of each module ran trinorm's operation."""
-        return {name: calls[FUSED] for name, calls in self._calls.items() if calls[FUSED]}
+        return {name: calls[FUSED] for name, calls in self._calls.items() if FUSED in calls}
 
     @property
     def fell_back(self) -> dict[str, dict[str, int]]:
@@ -53,6 +53,6 @@ def tally_of_skipped(report: Report) -> Tally:
     return Counter((SKIPPED, report._class_names[name], why) for name, why in report.skipped.items())
 
 
-def tally_of_calls(class_name: str, description: str, calls: Counter[str]) -> Tally:
+def tally_of_calls(class_name: str, description: str, calls: dict[str, int]) -> Tally:
     fused = (RAN_FUSED, description.partition(",")[0], "")
     return Counter({fused if why == FUSED else (FELL_BACK, class_name, why): n for why, n in calls.items()})

@@ -1,7 +1,6 @@
 """What a module holds that its forward may depend on, and what `patch` keeps on it."""
 
 import copy
-from collections import Counter
 from collections.abc import Hashable, Iterator
 from typing import Any
 
@@ -26,7 +25,7 @@ def options_of(module: nn.Module) -> dict[str, str]:
     return module.__dict__.get(OPTIONS, {})
 
 
-def calls_of(module: nn.Module) -> Counter[str]:
+def calls_of(module: nn.Module) -> dict[str, int]:
     """How often a switched module ran fused, and how often each reason made it fall back."""
     return module.__dict__[CALLS]
 

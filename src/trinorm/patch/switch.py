@@ -6,7 +6,7 @@ cycle, stay bound to the original in shallow copies and replicas, and collide wi
 
 import functools
 import types
-from collections import Counter
+from collections import defaultdict
 from typing import Any
 
 import torch
@@ -29,7 +29,7 @@ def switch(module: nn.Module, recipe: Recipe, options: dict[str, Any]) -> None:
         vars(module)[RECIPE] = recipe
     options = {**options_of(module), **{name: value for name, value in options.items() if value is not None}}
     vars(module)[OPTIONS] = {name: options[name] for name in recipe.options if name in options}
-    vars(module).setdefault(CALLS, Counter())
+    vars(module).setdefault(CALLS, defaultdict(int))
 
 
 def override(module: nn.Module, options: dict[str, str]) -> None:
@@ -61,13 +61,13 @@ def _switched_class(own: Any) -> Any:
     @functools.wraps(own.forward, updated=())
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         # Another library's wrapper may hold on to this method after the class has been restored.
-        recipe = getattr(self, RECIPE, None)
+        recipe = self.__dict__.get(RECIPE)
         if recipe is None:
             return own.forward(self, *args, **kwargs)
         result = recipe.run(self, args, kwargs)
-        is_declined = isinstance(result, str)
+        is_declined = type(result) is str
         if not is_compiling():
-            self._trinorm_calls[result if is_declined else FUSED] += 1
+            self.__dict__[CALLS][result if is_declined else FUSED] += 1
         return recipe.fall_back(own.forward, self, args, kwargs) if is_declined else result
 
     @torch.compiler.assume_constant_result
@@ -82,7 +82,7 @@ def _switched_class(own: Any) -> Any:
 
     def __setstate__(self: Any, held: Any) -> None:
         own.__setstate__(self, held)
-        vars(self)[CALLS] = Counter()
+        vars(self)[CALLS] = defaultdict(int)
         if isinstance(recipe_of(self), dict):
             _recognise_again(self)
 

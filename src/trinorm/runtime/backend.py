@@ -36,12 +36,6 @@ def is_batch_invariant() -> bool:
     return value == "1"
 
 
-def may_choose_freely() -> bool:
-    """Whether speed alone decides what runs a call."""
-    is_unset = backend_setting() is None and invariance_setting() is None
-    return is_unset or (requested_backend() == "auto" and not is_batch_invariant())
-
-
 def is_interpreting() -> bool:
     return os.environ.get("TRITON_INTERPRET") == "1"
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, is_grad_enabled
 from torch.compiler import is_compiling
 
-from trinorm.runtime.backend import may_choose_freely
+from trinorm.runtime.backend import backend_setting, invariance_setting, is_batch_invariant, requested_backend
 from trinorm.runtime.internals import may_autocast
 from trinorm.runtime.tracing import PLAIN_TYPES
 
@@ -34,7 +34,9 @@ def is_small(x: Any, weight: Any, width: int) -> bool:
         is_trained = is_grad_enabled() and (x.requires_grad or getattr(weight, "requires_grad", False))
         if not is_trained or work >= _MOST_WORK_WITH_GRADIENTS:
             return False
-    return may_choose_freely()
+    # Reading the two variables in full would make the smallest calls slower than torch's.
+    is_unset = backend_setting() is None and invariance_setting() is None
+    return is_unset or (requested_backend() == "auto" and not is_batch_invariant())
 
 
 def suits_torch(x: Any, shape: Any, weight: Any, bias: Any, out_dtype: Any, center: bool) -> bool:

@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch import layer_norm as torch_layer_norm
+from torch import rms_norm as torch_rms_norm
 from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode
 
@@ -80,14 +82,14 @@ class NormRecipe(Recipe):
         if len(args) + len(kwargs) != 1:
             return OTHER_ARGUMENTS
         x: Any = args[0] if args else kwargs.get(self.input_name)
-        held = module._parameters
-        if self.torch_width and is_small(x, held.get(self.weight), self.torch_width):  # type: ignore[arg-type]
+        own = module.__dict__
+        held = own["_parameters"]
+        if self.torch_width and is_small(x, held.get(self.weight), self.torch_width):
             # These are torch's forwards without their look-ups, which pays for the time that it took to get here.
-            own: Any = module
             if self.forward is _RMS_NORM and "weight" in held:
-                return torch.rms_norm(x, own.normalized_shape, held["weight"], own.eps)
+                return torch_rms_norm(x, own["normalized_shape"], held["weight"], own["eps"])
             if self.forward is _LAYER_NORM and "weight" in held and "bias" in held:
-                return torch.layer_norm(x, own.normalized_shape, held["weight"], held["bias"], own.eps, False)
+                return torch_layer_norm(x, own["normalized_shape"], held["weight"], held["bias"], own["eps"], False)
             return "the call is small, so torch's kernel is faster"
         vectors = self.vectors(module)
         if isinstance(vectors, str):
