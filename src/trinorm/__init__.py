@@ -1,4 +1,4 @@
-"""Fused normalization and triangle-multiplication kernels for PyTorch."""
+"""Fused kernels for normalization and for the layers of AlphaFold-style models."""
 
 from trinorm import compat, nn, pickles
 from trinorm.ops import released as _released  # noqa: F401

@@ -27,7 +27,7 @@ def _print_version(wanted: bool) -> None:
 def trinorm(
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
-    """Fused normalization and triangle-multiplication kernels for PyTorch."""
+    """Fused kernels for normalization and for the layers of AlphaFold-style models."""
 
 
 def main() -> None:

@@ -23,7 +23,7 @@ def patch(
     memory: str | None = None,
     exclude: Iterable[Exclusion] | Exclusion = (),
 ) -> Report:
-    """Switch the model's norms, triangle layers, transitions and pair blocks to trinorm's kernels, in place.
+    """Switch the model's norms, pair blocks with their layers, and diffusion layers to trinorm's kernels, in place.
 
     A module is switched only if a probe shows that it computes what trinorm does. Its parameters, hooks and state-dict
     keys stay as they are.
