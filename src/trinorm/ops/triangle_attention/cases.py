@@ -31,7 +31,7 @@ def _settings(node: str = "starting", **changes: Any) -> tuple[Any, ...]:
 
 
 def _examples(on_gpu: bool) -> Iterator[Case]:
-    length, usual = (_LENGTHS[-1], (128, 4, 128)) if on_gpu else (3, (32, 1, 32))
+    length, usual = (_LENGTHS[-1], (128, 4, 128)) if on_gpu else (8, (32, 1, 32))
     yield Case(_inputs(length, usual, torch.bfloat16), _settings(), "triangle_attention")
     scaled = _inputs(length, usual, torch.float32, biases=True) | {"update_scale": blank((length, 1, 1), torch.float32)}
     yield Case(scaled, _settings("ending", transpose_bias=True, add_input=True), autocast=torch.bfloat16)
