@@ -65,7 +65,7 @@ def _switched_class(own: Any) -> Any:
         if recipe is None:
             return own.forward(self, *args, **kwargs)
         result = recipe.run(self, args, kwargs)
-        is_declined = type(result) is str
+        is_declined = isinstance(result, str)
         if not is_compiling():
             self.__dict__[CALLS][result if is_declined else FUSED] += 1
         return recipe.fall_back(own.forward, self, args, kwargs) if is_declined else result
