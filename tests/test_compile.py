@@ -14,8 +14,8 @@ import trinorm
 
 # `make test` puts Triton 3.6.0 and the newest release here. Without them, the installed one is tried.
 TRITONS = {folder.name: [str(folder)] for folder in sorted(Path(sys.prefix).glob("tritons/*"))} or {"installed": []}
-# The bytes that a kernel may spill at the usual widths, on any release. These fill every register, and their
-# configurations were the fastest in spite of it. Any other kernel may spill nothing.
+# The bytes that a kernel may spill at the usual widths. These fill every register, and their configurations were the
+# fastest on Triton 3.6 in spite of it. Any other kernel may spill nothing.
 SPILLS = {
     "attention_hopper_kernel": 64,
     "attention_kernel": 48,
@@ -25,6 +25,18 @@ SPILLS = {
     "fused_kernel": 32,
     "project_backward_hopper_kernel": 64,
     "project_backward_kernel": 16,
+}
+# Triton 3.9 needs more registers for these.
+LATER_SPILLS = SPILLS | {
+    "attention_hopper_kernel": 192,
+    "attention_kernel": 176,
+    "bias_backward_hopper_kernel": 32,
+    "finish_backward_hopper_kernel": 432,
+    "keys_backward_hopper_kernel": 32,
+    "project_backward_hopper_kernel": 176,
+    "project_hopper_kernel": 112,
+    "transition_input_gradient_kernel": 16,
+    "transition_weight_gradients_kernel": 112,
 }
 
 
@@ -39,7 +51,8 @@ def test_kernels_compile_and_fit(release, arch):
     header, *launches = (json.loads(line) for line in done.stdout.splitlines() if line.startswith('{"'))
     for folder in TRITONS[release]:
         assert Path(folder, f"triton-{header['triton']}.dist-info").exists(), "another Triton was imported"
-    faults = [f"{launch['settings']}: {fault}" for launch in launches if (fault := fault_of(launch, TARGETS[arch]))]
+    spills = SPILLS if header["triton"].startswith("3.6.") else LATER_SPILLS
+    faults = [f"{each['settings']}: {fault}" for each in launches if (fault := fault_of(each, TARGETS[arch], spills))]
     if faults:
         pytest.fail("\n".join(faults), pytrace=False)
     expected = {name for name in entry_points() if arch == "sm_90" or ".hopper." not in name}
@@ -59,7 +72,7 @@ def entry_points():
     return {full_name for full_name, name in functions.items() if name not in mentioned}
 
 
-def fault_of(launch, facts):
+def fault_of(launch, facts, spills):
     if "error" in launch:
         return f"{launch['kernel']}: {launch['error']}"
     if "hints" in launch and launch["hints"]["asked"] != launch["hints"]["found"]:
@@ -68,6 +81,6 @@ def fault_of(launch, facts):
         return f"{launch['kernel']} needs {launch['shared']} bytes of shared memory, of {facts.shared_memory}"
     if launch["unset"]:
         return f"{launch['kernel']} may multiply through unset descriptors, at {launch['unset']}"
-    if launch["spilled"] > SPILLS.get(launch["kernel"].rpartition(".")[2], 0):
+    if launch["spilled"] > spills.get(launch["kernel"].rpartition(".")[2], 0):
         return f"{launch['kernel']} spills {launch['spilled']} bytes"
     return None
