@@ -12,6 +12,8 @@ import torch
 
 from trinorm.cli import check
 from trinorm.ops.norm.api import NORM
+from trinorm.ops.transition import cases as transition_cases
+from trinorm.ops.transition.api import TRANSITION
 
 
 @pytest.fixture
@@ -64,6 +66,21 @@ def test_a_wrong_result_fails_the_check(trinorm, only_rms_norm, monkeypatch, spo
     monkeypatch.setattr(check, "tie", lambda operation: spoiled)
     assert [result["status"] for result in trinorm("check", "--json", status=1)["operations"]] == statuses
     assert "Some operations failed" in trinorm("check", status=1)
+
+
+@pytest.mark.parametrize(
+    ("precision", "error", "status"), [("tf32", 5e-4, 0), ("tf32", 5e-3, 1), ("ieee", 7e-7, 0), ("ieee", 5e-4, 1)]
+)
+def test_a_result_may_have_the_error_of_its_own_precision(trinorm, monkeypatch, precision, error, status):
+    case = transition_cases.case(8, (16, 16, 16), torch.float32, name="transition", precision=precision)
+    cases = dataclasses.replace(TRANSITION.cases, examples=lambda on_gpu: [case])
+    monkeypatch.setattr(check, "OPERATIONS", [dataclasses.replace(TRANSITION, cases=cases)])
+
+    def rounded(tensors, options):
+        return [TRANSITION.reference(dict(zip(TRANSITION.inputs, tensors, strict=True)), options)["y"] * (1 + error)]
+
+    monkeypatch.setattr(check, "tie", lambda operation: rounded)
+    assert trinorm("check", "--json", status=status)["ok"] == (status == 0)
 
 
 @pytest.mark.parametrize("variable", ["TRINORM_BACKEND", "TRINORM_TUNING"])

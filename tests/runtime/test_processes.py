@@ -9,7 +9,8 @@ import pytest
 pytestmark = pytest.mark.gpu
 
 START = """
-import threading, warnings
+import faulthandler, threading, warnings
+faulthandler.dump_traceback_later(240, exit=True)
 from concurrent.futures import ThreadPoolExecutor
 import torch, triton, trinorm
 from support.triangles import assert_right, make_case, run_kernels

@@ -1,4 +1,6 @@
-"""What the timers can capture on a GPU."""
+"""What the timers can capture on a GPU, and how much work they queue."""
+
+from unittest import mock
 
 import pytest
 import torch
@@ -31,3 +33,12 @@ def test_a_function_that_synchronizes_raises_and_leaves_the_gpu_usable():
         timing.gpu_time(lambda: x.sum().item())
     assert torch.randn(8, device="cuda").isfinite().all()
     assert timing.gpu_time(x.sum) > 0
+
+
+def test_a_pause_of_the_process_does_not_lengthen_the_timings(monkeypatch):
+    flush = mock.Mock()
+    monkeypatch.setattr(torch, "empty", lambda *shape, **options: flush)
+    monkeypatch.setattr(torch.cuda, "Event", lambda enable_timing: mock.Mock(elapsed_time=lambda end: 0.09))
+    monkeypatch.setattr(timing, "time", mock.Mock(perf_counter=mock.Mock(side_effect=[0.0, 1.0])))
+    assert timing.queued_time(lambda: None, repeats=3, seconds=1) == pytest.approx(90)
+    assert flush.zero_.call_count < 500

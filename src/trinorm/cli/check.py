@@ -14,6 +14,7 @@ from trinorm import __version__
 from trinorm.cli import common
 from trinorm.cli.common import AsJson, CommandError, console, plain_messages, plain_table, print_json
 from trinorm.ops.registry import OPERATIONS
+from trinorm.runtime.arithmetic import resolved
 from trinorm.runtime.backend import requested_backend, triton_version
 from trinorm.runtime.cache import forget_plans
 from trinorm.runtime.op import tie
@@ -23,6 +24,9 @@ from trinorm.runtime.route import collecting_routes
 from trinorm.tuning.lookup import read_sources
 from trinorm.tuning.settings import read_settings
 from trinorm.tuning.table import Gpu, fields_of
+
+# Plain PyTorch has no TF32 for one call, and the kernels make each fp32 product from three TF32 ones.
+_LEAST_LIMITS = {"tf32": 2**-10, "ieee": 1e-6}
 
 
 def check(as_json: AsJson = False) -> None:
@@ -91,15 +95,16 @@ def _examine(operation: Operation, case: Case, device: torch.device, training: b
         return {**result, **served, "status": "failed", "error": None, "limit": None, "failure": failure}
     eager = evaluate(operation, inputs, options, training)
     exact = evaluate(operation, *widened(inputs, options, torch.float64), training)
-    judged = [_error_and_limit(ours[name], eager[name], exact[name]) for name in exact]
+    least = _LEAST_LIMITS.get(getattr(resolved(options, device), "arithmetic", ""), 0.0)
+    judged = [_error_and_limit(ours[name], eager[name], exact[name], least) for name in exact]
     worst, limit = max(judged, key=lambda pair: pair[0] / pair[1])
     verdict = {"status": "ok" if worst <= limit else "wrong", "error": worst if math.isfinite(worst) else None}
     return {**result, **served, **verdict, "limit": limit, "failure": None}
 
 
-def _error_and_limit(ours: Tensor, eager: Tensor, exact: Tensor) -> tuple[float, float]:
+def _error_and_limit(ours: Tensor, eager: Tensor, exact: Tensor, least: float) -> tuple[float, float]:
     error = relative_error(ours, exact) if ours.shape == exact.shape else math.inf
-    limit = max(2 * relative_error(eager, exact), torch.finfo(eager.dtype).eps)
+    limit = max(2 * relative_error(eager, exact), torch.finfo(eager.dtype).eps, least)
     return math.inf if math.isnan(error) else error, limit
 
 
@@ -127,5 +132,5 @@ def _notes(results: Sequence[Mapping[str, Any]]) -> list[str]:
     for result in results:
         causes = [(f"Not {backend}", textwrap.shorten(why, 200)) for backend, why in result["passed_over"].items()]
         for cause in [*causes, ("Failed", result["failure"])] if result["failure"] else causes:
-            affected.setdefault(cause, {})[result["operation"].split()[0]] = None
+            affected.setdefault(cause, {})[result["operation"]] = None
     return [f"{what} for {', '.join(operations)}: {why}" for (what, why), operations in affected.items()]

@@ -11,6 +11,8 @@ import torch
 
 # Several times any card's L2 cache. Writing it also gives the host time to queue the replay that follows.
 _FLUSH_BYTES = 256 << 20
+# They take about 10 ms. A pause of the process must not be taken for the host's time, and repeated in every timing.
+_MOST_FLUSHES = 100
 # The driver goes on clearing memory after it has been freed. On an H100 that takes 1.9 ms a GiB, and meanwhile a copy
 # runs 14% slower.
 _SETTLED_BYTES_PER_SECOND = 350 << 30
@@ -73,7 +75,7 @@ def queued_time(fn: Callable[[], object], *, repeats: int, seconds: float) -> fl
 
     [flush_time], start = timed(flush.zero_, 1, 1), time.perf_counter()
     fn()
-    flushes = 2 + int(2e6 * (time.perf_counter() - start) / flush_time)
+    flushes = min(2 + int(2e6 * (time.perf_counter() - start) / flush_time), _MOST_FLUSHES)
     [first] = timed(fn, flushes, 1)
     return statistics.median(timed(fn, flushes, max(3, min(repeats, int(seconds * 1e6 / first)))))
 

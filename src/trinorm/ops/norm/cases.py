@@ -44,7 +44,7 @@ def _examples(on_gpu: bool) -> Iterator[Case]:
     yield _call("layer_norm_transpose", shape, torch.bfloat16, "bnd->bdn", name="layer_norm_transpose")
     yield _call("layer_norm_transpose", (2, 50, 33), torch.float16, "bdn->bnd")
     yield _call("add_layer_norm", (37, 50), torch.float32)
-    yield _gated("rms_norm", (shape[1], shape[2]), torch.bfloat16, False, "silu", name="gated rms_norm")
+    yield _gated("rms_norm", (shape[1], shape[2]), torch.bfloat16, False, "silu", name="rms_norm gated")
     yield _gated("layer_norm", (shape[1], 3, shape[2]), torch.float16, True, "sigmoid")
     # Too wide for registers, with rows that are cut into segments, and with rows that are not.
     yield _call("add_layer_norm", (2, 40_000), torch.float32)

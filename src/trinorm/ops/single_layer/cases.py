@@ -48,10 +48,10 @@ def case(
 def _examples(on_gpu: bool) -> Iterator[Case]:
     tokens, width, heads = (333, 768, 16) if on_gpu else (5, 48, 1)
     boltz, others = ("third_weight",), ("update_mask", "pair_norm_weight", "pair_weight")
-    yield case((1, tokens), width, heads, optional=boltz, condition=width, name="diffusion layer", precision="ieee")
+    yield case((1, tokens), width, heads, optional=boltz, condition=width, name="diffusion_layer", precision="ieee")
     yield case((2, 2, tokens), width, heads, optional=others, condition=50, pair=20, autocast=bfloat16)
     yield case((tokens // 2, 32), 50, 2, float16, optional=boltz, condition=24, keys=70)
-    yield case((1, tokens), width // 2, heads, optional=_TRUNK, pair=128, name="pair-bias attention", precision="tf32")
+    yield case((1, tokens), width // 2, heads, optional=_TRUNK, pair=128, name="pair_attention", precision="tf32")
     yield case((2, tokens), width // 2, heads, bfloat16, optional=_TRUNK[2:], pair=256, keys=tokens + 2)
 
 

@@ -39,13 +39,24 @@ def case(
 
 def _examples(on_gpu: bool) -> Iterator[Case]:
     rows, hidden = (1111, 512) if on_gpu else (37, 70)
-    yield case(rows, (128, hidden, 128), float32, name="SwiGLU under autocast", autocast=bfloat16, add_input=True)
+    yield case(rows, (128, hidden, 128), float32, name="transition SwiGLU", autocast=bfloat16, add_input=True)
     yield case(rows, (64, hidden // 2, 64), float16, biases=True, mask=torch.bool)
     yield case(rows, (128, hidden, 64), bfloat16, gated=False)
-    yield case(rows, (50, 100, 7), float32, name="odd widths", biases=True, mask=float32, precision="ieee")
-    yield case(rows, (260, hidden, 260), bfloat16, name="wide rows", biases=True, mask=torch.int64, add_input=True)
+    yield case(rows, (50, 100, 7), float32, name="transition odd", biases=True, mask=float32, precision="ieee")
+    yield case(
+        rows, (260, hidden, 260), bfloat16, name="transition wide", biases=True, mask=torch.int64, add_input=True
+    )
     # In fp32, since rounding moves some units across ReLU's kink, and their gradients with them.
-    yield case(rows, (32, 64, 32), float32, name="ReLU", activation="relu", gated=False, biases=True, precision="ieee")
+    yield case(
+        rows,
+        (32, 64, 32),
+        float32,
+        name="transition ReLU",
+        activation="relu",
+        gated=False,
+        biases=True,
+        precision="ieee",
+    )
 
 
 def _usual(widths: Sequence[int] | None, dtype: torch.dtype | None) -> Iterator[Case]:
