@@ -38,6 +38,7 @@ lint: .venv/tools.done
 
 # tests/test_compile.py uses these in place of the Triton that torch pins.
 .venv/tritons.done: .venv/package.done
+	$(PIP) --no-deps --upgrade --target .venv/tritons/3.3.1 triton==3.3.1
 	$(PIP) --no-deps --upgrade --target .venv/tritons/3.6.0 triton==3.6.0
 	$(PIP) --no-deps --upgrade --target .venv/tritons/newest triton
 	@touch $@

@@ -32,7 +32,7 @@ def pack(plan: Plan, pieces: Sequence[Piece], arithmetic: str) -> None:
     sources = list({id(piece.source): piece.source for piece in pieces if piece.source is not None}.values())
     buffers = {piece.target.untyped_storage(): piece.target.as_strided((1,), (1,), 0) for piece in pieces}
     described = []
-    for source, target, factor in pieces:
+    for source, target, _ in pieces:
         is_matrix = source is not None and source.dim() == 2
         groups = target.view(1 if target.is_contiguous() else len(target), -1)
         rows, columns = (0, 0) if source is None else (1, *source.shape)[-2:]
@@ -40,7 +40,7 @@ def pack(plan: Plan, pieces: Sequence[Piece], arithmetic: str) -> None:
         from_place = (next((at for at, each in enumerate(sources) if each is source), -1), rows, columns, *strides)
         to_place = (list(buffers).index(target.untyped_storage()), target.storage_offset(), groups.stride(0))
         sizes = (groups.numel(), groups.shape[1], target.shape[-1] if is_matrix else target.numel())
-        described.append((*from_place, *to_place, *sizes, factor, is_matrix))
+        described.append((*from_place, *to_place, *sizes, is_matrix))
     longest = max(piece.target.numel() for piece in pieces)
     # The interpreter pays for each program, and a GPU for the longest one.
     block = 1024 if plan.facts.is_gpu else min(next_power_of_two(longest), 1 << 16)
@@ -50,6 +50,7 @@ def pack(plan: Plan, pieces: Sequence[Piece], arithmetic: str) -> None:
         tuple(sources),
         tuple(buffers.values()),
         PIECES=tuple(described),
+        FACTORS=tuple(piece.factor for piece in pieces),
         PRECISION=dot_precision(arithmetic, plan.facts),
         RELEASE_NEXT=plan.facts.capability >= 90,
         BLOCK=block,
@@ -58,11 +59,10 @@ def pack(plan: Plan, pieces: Sequence[Piece], arithmetic: str) -> None:
 
 @triton.jit
 def pack_piece(
-    Sources, Buffers, index, PRECISION: tl.constexpr,
+    Sources, Buffers, index, PRECISION: tl.constexpr, FACTOR: tl.constexpr,
     SOURCE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, ROW_STEP: tl.constexpr, COLUMN_STEP: tl.constexpr,
     BUFFER: tl.constexpr, OFFSET: tl.constexpr, GROUP_STEP: tl.constexpr,
-    LENGTH: tl.constexpr, GROUP: tl.constexpr, PADDED_COLUMNS: tl.constexpr,
-    FACTOR: tl.constexpr, IS_MATRIX: tl.constexpr,
+    LENGTH: tl.constexpr, GROUP: tl.constexpr, PADDED_COLUMNS: tl.constexpr, IS_MATRIX: tl.constexpr,
 ):  # fmt: skip
     values = tl.zeros(index.shape, tl.float32)
     if SOURCE >= 0:
@@ -79,8 +79,9 @@ def pack_piece(
 
 @triton.jit
 def pack_kernel(
-    Sources, Buffers, PIECES: tl.constexpr, PRECISION: tl.constexpr, RELEASE_NEXT: tl.constexpr, BLOCK: tl.constexpr
-):
+    Sources, Buffers, PIECES: tl.constexpr, FACTORS: tl.constexpr,
+    PRECISION: tl.constexpr, RELEASE_NEXT: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
     if RELEASE_NEXT:
         # A dependent launch may start now. It waits for this kernel's end before it reads anything.
         tl.inline_asm_elementwise("griddepcontrol.launch_dependents; // $0", "=r", [], tl.int32, False, 1)
@@ -88,4 +89,8 @@ def pack_kernel(
     index, own = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.program_id(1)
     for piece in tl.static_range(len(PIECES)):
         if own == piece:
-            pack_piece(Sources, Buffers, index, PRECISION, *PIECES[piece])
+            # Triton 3.3 indexes only a constant's value, and unpacks only its own tuples, which cannot hold a float.
+            pack_piece(
+                Sources, Buffers, index, PRECISION,
+                tl.constexpr(FACTORS).value[piece], *tl.tuple(tl.constexpr(PIECES).value[piece]),
+            )  # fmt: skip

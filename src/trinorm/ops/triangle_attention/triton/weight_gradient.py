@@ -57,7 +57,8 @@ def weight_gradient(
         pairs=pairs,
         OUTS=outs,
         INS=ins,
-        PITCHES=(gradient.stride(0), inputs.stride(0)),
+        OUT_STEP=gradient.stride(0),
+        IN_STEP=inputs.stride(0),
         PRECISION=dot_precision(arithmetic, plan.facts),
         SIDE=config.side,
         BLOCK_PAIRS=config.pairs,
@@ -69,7 +70,8 @@ def weight_gradient(
 
 @triton.jit(do_not_specialize=["pairs"])
 def attention_weight_gradient_kernel(
-    Gradient, Inputs, Weight, Bias, pairs, OUTS: tl.constexpr, INS: tl.constexpr, PITCHES: tl.constexpr,
+    Gradient, Inputs, Weight, Bias, pairs, OUTS: tl.constexpr, INS: tl.constexpr,
+    OUT_STEP: tl.constexpr, IN_STEP: tl.constexpr,
     PRECISION: tl.constexpr, SIDE: tl.constexpr, BLOCK_PAIRS: tl.constexpr,
 ):  # fmt: skip
     dtype: tl.constexpr = Inputs.dtype.element_ty
@@ -81,8 +83,8 @@ def attention_weight_gradient_kernel(
     weight, bias = tl.zeros([SIDE, SIDE], tl.float32), tl.zeros([BLOCK_PAIRS, SIDE], tl.float32)
     for turn in range(at_least_one(tl.cdiv(pairs, BLOCK_PAIRS * tl.num_programs(1)))):
         pair = (tl.cast(turn, tl.int64) * tl.num_programs(1) + share) * BLOCK_PAIRS + tl.arange(0, BLOCK_PAIRS)[:, None]
-        gradient = tl.load(Gradient + pair * PITCHES[0] + outs[None, :], (pair < pairs) & (outs < OUTS)[None, :], 0.0)
-        inputs = tl.load(Inputs + pair * PITCHES[1] + ins[None, :], (pair < pairs) & (ins < INS)[None, :], 0.0)
+        gradient = tl.load(Gradient + pair * OUT_STEP + outs[None, :], (pair < pairs) & (outs < OUTS)[None, :], 0.0)
+        inputs = tl.load(Inputs + pair * IN_STEP + ins[None, :], (pair < pairs) & (ins < INS)[None, :], 0.0)
         left, right = to_operand(gradient, dtype, PRECISION), to_operand(inputs, dtype, PRECISION)
         weight = tl.dot(left.T, right, weight, input_precision=PRECISION)
         if Bias is not None:
