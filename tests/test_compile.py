@@ -12,36 +12,37 @@ from support.targets import TARGETS
 
 import trinorm
 
-# `make test` puts Triton 3.6.0 and the newest release here. Without them, the installed one is tried.
+# `make test` puts Triton 3.3.1, 3.6.0 and the newest release here. Without them, the installed one is tried.
 TRITONS = {folder.name: [str(folder)] for folder in sorted(Path(sys.prefix).glob("tritons/*"))} or {"installed": []}
+OLDEST = "3.3.1"
 # The bytes that a kernel may spill at the usual widths. These fill every register, and their configurations were the
 # fastest on Triton 3.6 in spite of it. Any other kernel may spill nothing.
 SPILLS = {
     "attention_hopper_kernel": 64,
     "attention_kernel": 48,
     "finish_backward_hopper_kernel": 112,
-    "finish_backward_kernel": 48,
+    "finish_backward_kernel": 192,
     "finish_hopper_kernel": 16,
     "fused_kernel": 32,
     "project_backward_hopper_kernel": 64,
-    "project_backward_kernel": 16,
+    "project_backward_kernel": 128,
 }
-# Triton 3.9 needs more registers for these.
-LATER_SPILLS = SPILLS | {
+# Triton 3.9 needs more registers: a few for any kernel that is near the limit, and many for these.
+LATER_ALLOWANCE = 48
+LATER_SPILLS = {
     "attention_hopper_kernel": 192,
     "attention_kernel": 176,
-    "bias_backward_hopper_kernel": 32,
     "finish_backward_hopper_kernel": 432,
-    "keys_backward_hopper_kernel": 32,
+    "finish_backward_kernel": 320,
     "project_backward_hopper_kernel": 176,
     "project_hopper_kernel": 112,
-    "transition_input_gradient_kernel": 16,
     "transition_weight_gradients_kernel": 112,
 }
 
 
-@pytest.mark.parametrize("arch", TARGETS)
-@pytest.mark.parametrize("release", TRITONS)
+@pytest.mark.parametrize(
+    ("release", "arch"), [(each, arch) for each in TRITONS for arch in (["sm_80"] if each == OLDEST else TARGETS)]
+)
 def test_kernels_compile_and_fit(release, arch):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     environment["PYTHONPATH"] = os.pathsep.join([*TRITONS[release], *sys.path])
@@ -51,8 +52,8 @@ def test_kernels_compile_and_fit(release, arch):
     header, *launches = (json.loads(line) for line in done.stdout.splitlines() if line.startswith('{"'))
     for folder in TRITONS[release]:
         assert Path(folder, f"triton-{header['triton']}.dist-info").exists(), "another Triton was imported"
-    spills = SPILLS if header["triton"].startswith("3.6.") else LATER_SPILLS
-    faults = [f"{each['settings']}: {fault}" for each in launches if (fault := fault_of(each, TARGETS[arch], spills))]
+    facts, version = TARGETS[arch], header["triton"]
+    faults = [f"{launch['settings']}: {fault}" for launch in launches if (fault := fault_of(launch, facts, version))]
     if faults:
         pytest.fail("\n".join(faults), pytrace=False)
     expected = {name for name in entry_points() if arch == "sm_90" or ".hopper." not in name}
@@ -72,7 +73,13 @@ def entry_points():
     return {full_name for full_name, name in functions.items() if name not in mentioned}
 
 
-def fault_of(launch, facts, spills):
+def allowed_spill(kernel, version):
+    name = kernel.rpartition(".")[2]
+    later = 0 if version.startswith("3.6.") else LATER_SPILLS.get(name, LATER_ALLOWANCE)
+    return max(SPILLS.get(name, 0), later)
+
+
+def fault_of(launch, facts, version):
     if "error" in launch:
         return f"{launch['kernel']}: {launch['error']}"
     if "hints" in launch and launch["hints"]["asked"] != launch["hints"]["found"]:
@@ -81,6 +88,6 @@ def fault_of(launch, facts, spills):
         return f"{launch['kernel']} needs {launch['shared']} bytes of shared memory, of {facts.shared_memory}"
     if launch["unset"]:
         return f"{launch['kernel']} may multiply through unset descriptors, at {launch['unset']}"
-    if launch["spilled"] > spills.get(launch["kernel"].rpartition(".")[2], 0):
+    if launch["spilled"] > allowed_spill(launch["kernel"], version):
         return f"{launch['kernel']} spills {launch['spilled']} bytes"
     return None

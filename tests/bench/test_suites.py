@@ -61,6 +61,7 @@ def test_case_names_are_distinct(name):
         "lengths",
         "gpumode",
         "training",
+        "portable",
         "memory",
         "attention",
         "transition",

@@ -28,7 +28,7 @@ def mesh():
 def test_the_triangle_update(mesh, monkeypatch, direction, message_bytes, options):
     monkeypatch.setattr(exchange, "MESSAGE_BYTES", message_bytes)
     stages = sharded_triangles.check_accuracy(mesh, 201, 128, 128, direction=direction, **options)
-    assert stages >= sharded_triangles.FUSED
+    assert sharded_triangles.is_fused(stages)
 
 
 def test_a_norm(mesh, monkeypatch):

@@ -19,7 +19,7 @@ from support import sharded_triangles as on_each_rank
 def test_the_kernels_match_one_process(teams, count, length, width, hidden, options):
     stages = teams[count](on_each_rank.check_accuracy, length, width, hidden, backend="triton", **options)
     has_rows = [rank * -(-length // count) < length for rank in range(count)]
-    assert [ran >= on_each_rank.FUSED for ran in stages] == has_rows
+    assert list(map(on_each_rank.is_fused, stages)) == has_rows
 
 
 @pytest.mark.parametrize("options", [{"dtype": torch.float16}, {"autocast": torch.bfloat16, "add_input": True}])

@@ -14,16 +14,18 @@ from torch.utils.checkpoint import checkpoint
 import trinorm
 from support.accuracy import assert_as_accurate
 from support.sharding import Usage, placed, refused, replicated, whole
-from support.triangle_gradients import assert_same, draw, exact_gradients, gradients, stages_in, trainable
+from support.triangle_gradients import assert_same, draw, exact_gradients, gradients, has_backward, stages_in, trainable
 from support.triangles import definition, exact
 from trinorm.ops.triangle_multiply.sharded import exchange
-from trinorm.ops.triangle_multiply.triton import rounds
+from trinorm.ops.triangle_multiply.triton.streamed import slots
 from trinorm.runtime import interpreter
 from trinorm.runtime.backend import KernelUnavailable
 from trinorm.runtime.cache import forget_plans
 from trinorm.runtime.launch import Launch, recording
 
-FUSED = {"project", "finish", "finish_backward", "project_backward"}
+
+def is_fused(stages):
+    return stages >= {"project", "finish"} and has_backward(stages)
 
 
 def by_rows(pairs, mesh):
@@ -122,7 +124,8 @@ def check_a_failing_kernel(mesh):
     forget_plans()
 
     def fail_on_one_rank(self):
-        if mesh.get_rank() == 0 and self.name == "project_backward_kernel" and self.settings["side"] == 1:
+        # The input's norm is the one whose gradient has a stride for each axis of the pairs.
+        if mesh.get_rank() == 0 and self.name == "slots_norm_backward_kernel" and len(self.settings["strides"]) == 3:
             raise KernelUnavailable("no such instruction")
         build(self)
 
@@ -269,7 +272,7 @@ def usage(mesh, length, width, *, training=False, **options):
     rows, dy, launched = by_rows(x, mesh).requires_grad_(training), by_rows(dy, mesh), set()
     with (
         mock.patch.object(exchange, "MESSAGE_BYTES", 0),  # as at the sizes that need several cards
-        mock.patch.object(rounds, "ROUND_BYTES", (1, x.nbytes // 64)),
+        mock.patch.object(slots, "OPERAND_BYTES", (1, x.nbytes // 64)),
         mock.patch.object(Launch, "__call__", lambda launch, *_: launched.add(launch.name)),
         Usage(mesh) as used,
     ):

@@ -9,8 +9,6 @@ from support.triangles import cast, definition, random_weights
 from trinorm.ops.triangle_multiply.weights import NAMES
 from trinorm.runtime.launch import recording
 
-STAGES = {"finish_backward", "project_backward"}
-
 
 def draw(length, width, hidden, device, *, batch=(1,), dtype=torch.float32, gate="after", bias=True):
     """x, weights, a mask with zeros and fractions, and an upstream gradient."""
@@ -39,10 +37,15 @@ def stages_in(records):
     return {launch.name.removesuffix("_kernel").removesuffix("_hopper") for launch, _ in records}
 
 
+def has_backward(stages):
+    """Whether these include the backward kernels, resident or streamed."""
+    return stages >= {"finish_backward", "project_backward"} or stages >= {"gate_backward", "linear_backward"}
+
+
 def fused_gradients(x, weights, mask, dy, function=trinorm.triangle_multiply, **options):
     with recording() as records:
         result = gradients(function, x, weights, mask, dy, **options)
-    assert stages_in(records) >= STAGES, "the backward kernels did not run"
+    assert has_backward(stages_in(records)), "the backward kernels did not run"
     return result
 
 

@@ -17,6 +17,8 @@ from trinorm.tuning.table import Entry, Gpu, Table, entry_id, fields_of, format_
 SHIPPED = sorted(SHIPPED_FOLDER.glob("*.json"))
 RELEASED = Path(__file__).parents[1] / "released" / "table.json"
 H100 = TARGETS["sm_90"]
+# The first release's configurations of these kernels are those of another design.
+REDESIGNED = {"triangle.finish_backward", "triangle.project_backward"}
 
 
 @pytest.fixture(autouse=True)
@@ -62,5 +64,6 @@ def test_every_entry_of_the_shipped_tables_and_of_the_first_releases_fits_its_ke
     tunables = {bucket.tunable for bucket in usual_buckets()}
     for entry in table.entries.values():
         named = [tunable for tunable in tunables if tunable.name == entry.kernel]
-        assert any(fitting_config(each, each.key_type(**entry.key), facts, entry) for each in named), entry
+        fits = any(fitting_config(each, each.key_type(**entry.key), facts, entry) for each in named)
+        assert named and fits != (path == RELEASED and entry.kernel in REDESIGNED), entry
     assert sum(each.stat().st_size for each in SHIPPED) < 300_000

@@ -1,10 +1,8 @@
 """Attention: its core, and the whole of Boltz's module. Both have 4 heads of 32."""
 
-import os
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
-from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -12,7 +10,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import trinorm
-from trinorm.bench.case import Call, Case, Contest, Draw, Scale, Suite, relative_error
+from trinorm.bench.case import PORTABLE, Call, Case, Contest, Draw, Scale, Suite, on_portable_kernels, relative_error
 from trinorm.bench.definition import sampled_lines
 from trinorm.bench.limits import tf32
 from trinorm.bench.summaries import error_beside
@@ -20,7 +18,7 @@ from trinorm.bench.summaries import error_beside
 Named = Mapping[str, Tensor]
 
 _HEADS, _HEAD_SIZE, _WIDTH = 4, 32, 128
-_PORTABLE, _LOW_MEMORY = "trinorm portable", "trinorm low"
+_LOW_MEMORY = "trinorm low"
 # The float64 gradients are added up over blocks of this many rows.
 _BLOCK = 32
 # Boltz's name for each of our layers.
@@ -90,7 +88,7 @@ def _core(
         if name == "cuEquivariance":
             from cuequivariance_torch import triangle_attention as forward  # type: ignore[no-redef]
         call = tf32(True)(_step(partial(forward, mask=mask), tensors, upstream))
-        return mock.patch.dict(os.environ, TRINORM_BACKEND="triton")(call) if name == _PORTABLE else call  # type: ignore[no-any-return]
+        return on_portable_kernels(call) if name == PORTABLE else call
 
     def cudnn() -> Call:
         """It takes one bias, so it gets the padding in that beforehand."""
@@ -100,7 +98,7 @@ def _core(
             lambda: {"y": F.scaled_dot_product_attention(q, k, v, bias)[None]}
         )
 
-    names = ["trinorm", *[_PORTABLE] * portable, "cuEquivariance" if device.type == "cuda" else "eager"]
+    names = ["trinorm", *[PORTABLE] * portable, "cuEquivariance" if device.type == "cuda" else "eager"]
     contenders = {name: partial(contender, name) for name in names}
     has_cudnn = not (training or scattered) and dtype == torch.bfloat16
     return Contest(

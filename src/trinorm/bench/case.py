@@ -24,9 +24,11 @@ the forward pass may be in either. The first call's result is the one that is ju
 judged before any is timed.
 """
 
+import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
+from unittest import mock
 
 import torch
 
@@ -37,6 +39,7 @@ Call = Callable[[], Any]
 Clock = Literal["gpu", "wall"]
 # "quick" is a few cases for a GPU. "tiny" is for a CPU, where it must take a second or two.
 Scale = Literal["full", "quick", "tiny"]
+PORTABLE = "trinorm portable"
 
 
 class Rehearsed(NamedTuple):
@@ -116,3 +119,7 @@ def compiled(function: Callable[..., Any], *, fullgraph: bool = True, **options:
     # Past the default of eight shapes, the compiler gives up.
     config.recompile_limit = config.accumulated_recompile_limit = 1024
     return torch.compile(function, dynamic=False, fullgraph=fullgraph, options=options or None)
+
+
+def on_portable_kernels(call: Call) -> Call:
+    return mock.patch.dict(os.environ, TRINORM_BACKEND="triton")(call)  # type: ignore[no-any-return]

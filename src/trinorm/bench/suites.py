@@ -9,6 +9,7 @@ SUITES = (
     "lengths",
     "gpumode",
     "training",
+    "portable",
     "memory",
     "attention",
     "transition",

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import trinorm
-from trinorm.bench.case import Call, Case, Contest, Draw, Stage, compiled, relative_error
+from trinorm.bench.case import PORTABLE, Call, Case, Contest, Draw, Stage, compiled, on_portable_kernels, relative_error
 from trinorm.bench.definition import Weights, exact_entries, exact_gradients, plain_update, sampled_lines
 from trinorm.bench.limits import tf32
 from trinorm.runtime.sizes import round_up
@@ -114,7 +114,13 @@ class Update:
         def set_up(name: str) -> Call:
             forward, leaves = self._bind(name, x, weights, mask, gradients=True)
             tensors = tuple(leaves.values())
-            return lambda: dict(zip(leaves, torch.autograd.grad(forward(), tensors, upstream), strict=True))
+
+            def step() -> Weights:
+                return dict(zip(leaves, torch.autograd.grad(forward(), tensors, upstream), strict=True))
+
+            # A backward pass reads the process's settings too.
+            call = tf32(self.arithmetic == "tf32")(step)
+            return on_portable_kernels(call) if name == PORTABLE else call
 
         def errors(gradients: Weights) -> dict[str, float]:
             return {name: relative_error(gradient, exact[name]) for name, gradient in _unstack(gradients).items()}

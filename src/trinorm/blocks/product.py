@@ -22,14 +22,14 @@ def multiply(plan: Plan, left: Tensor, right: Tensor, out: Tensor, arithmetic: s
 
         if hopper.suits(left, right, out):
             return hopper.multiply(plan, left, right, out, arithmetic, scale)
-    if not cublas_keeps_to(arithmetic):
+    if not (cublas_keeps_to(arithmetic) or _is_process_tf32(plan, arithmetic)):
         return portable.multiply(plan, left, right, out, arithmetic, scale)
     return plan.call(lambda left, right, out: out.baddbmm_(left, right, beta=0, alpha=scale), left, right, out)
 
 
 def weight_gradient(plan: Plan, gradient: Tensor, inputs: Tensor, total: Tensor, arithmetic: str) -> None:
     """`total = gradient.T @ inputs`, a sum over many rows, in fp32 and in a fixed order."""
-    if arithmetic == "tf32" and tf32_is_allowed(plan.facts.device):
+    if _is_process_tf32(plan, arithmetic):
         return plan.call(lambda left, right, out: torch.mm(left, right, out=out), gradient.T, inputs, total)
     if cublas_keeps_to(arithmetic) and plan.facts.capability and _HAS_OUT_DTYPE:
         return plan.call(
@@ -41,3 +41,8 @@ def weight_gradient(plan: Plan, gradient: Tensor, inputs: Tensor, total: Tensor,
     gradient, inputs = gradient.unflatten(0, (count, -1)), inputs.unflatten(0, (count, -1))
     portable.multiply(plan, gradient.mT, inputs, shares, arithmetic, 1.0)
     return add_shares(plan, [(shares, total)])
+
+
+def _is_process_tf32(plan: Plan, arithmetic: str) -> bool:
+    """cuBLAS takes TF32 from the process's flags, which are part of a plan's key."""
+    return arithmetic == "tf32" and tf32_is_allowed(plan.facts.device)

@@ -1,5 +1,8 @@
 """Integer arithmetic for plans, which must work where Triton is not installed."""
 
+# A single representation has at most this many rows, too few for large tiles to fill a card.
+FEW_ROWS = 2048
+
 
 def ceil_div(value: int, divisor: int) -> int:
     return (value + divisor - 1) // divisor

@@ -15,7 +15,7 @@ from support.triangle_gradients import (
 from support.triangles import cast
 
 import trinorm
-from trinorm.runtime.cache import forget_plans
+from trinorm.runtime.launch import recording
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 
@@ -47,12 +47,11 @@ def test_bf16_input_with_fp32_weights(device):
     assert_same(ours, exact_gradients(x, weights, mask, dy), 2e-2)
 
 
-def test_sums_carry_over_from_round_to_round(device, monkeypatch):
-    monkeypatch.setattr("trinorm.ops.triangle_multiply.triton.rounds.ROUND_BYTES", (50_000, 50_000))
-    forget_plans()
-    x, weights, mask, dy = draw(5, 16, 16, device, dtype=BF16)
-    assert_gradients_are_accurate(x, weights, mask, dy)
-    forget_plans()
+def test_sums_carry_over_from_block_to_block(device, monkeypatch):
+    monkeypatch.setattr("trinorm.ops.triangle_multiply.triton.streamed.slots.OPERAND_BYTES", (50_000, 50_000))
+    with recording() as records:
+        assert_gradients_are_accurate(*draw(3, 16, 16, device, batch=(3,)))
+    assert [launch.name for launch, _ in records].count("gate_backward_kernel") == 3 * 3
 
 
 def test_strided_batches_a_broadcast_mask_and_norm_weights_with_zeros(device):

@@ -7,12 +7,12 @@ import pytest
 import torch
 from support.faults import run_out_of_memory
 from support.triangle_gradients import (
-    STAGES,
     assert_same,
     draw,
     exact_gradients,
     fused_gradients,
     gradients,
+    has_backward,
     stages_in,
     trainable,
 )
@@ -57,8 +57,8 @@ def test_frozen_weights_skip_their_products(inputs):
     x, weights, mask, dy = inputs
     with recording() as records:
         trinorm.triangle_multiply(x.requires_grad_(), weights, mask).backward(dy)
-    assert stages_in(records) >= STAGES
-    assert "outer_products" not in stages_in(records)
+    assert has_backward(stages_in(records))
+    assert "add_shares" not in stages_in(records)
     assert_same({"x": x.grad}, {"x": exact_gradients(*inputs)["x"]}, 1e-5)
 
 

@@ -24,12 +24,26 @@ def affine(x, Norm, channel, PADDED: tl.constexpr):
 
 
 @triton.jit
+def standardize(x, eps, WIDTH: tl.constexpr):
+    """For a tile with all its channels. Returns the reciprocal standard deviation too."""
+    x = centered(x, tl.sum(x, 1) / WIDTH, tl.arange(0, x.shape[1]), WIDTH)
+    rstd = tl.rsqrt(tl.sum(x * x, 1) / WIDTH + eps)
+    return x * rstd[:, None], rstd
+
+
+@triton.jit
 def normalize_whole(Pairs, step, inside, Norm, eps, WIDTH: tl.constexpr, PADDED: tl.constexpr):
     channel = tl.arange(0, PADDED)
-    x = load_channels(Pairs, step, inside, channel, WIDTH)
-    x = centered(x, tl.sum(x, 1) / WIDTH, channel, WIDTH)
-    rstd = tl.rsqrt(tl.sum(x * x, 1) / WIDTH + eps)
-    return affine(x * rstd[:, None], Norm, channel, PADDED)
+    x_hat, _ = standardize(load_channels(Pairs, step, inside, channel, WIDTH), eps, WIDTH)
+    return affine(x_hat, Norm, channel, PADDED)
+
+
+@triton.jit
+def through_norm(gradient, x_hat, rstd, Norm, WIDTH: tl.constexpr):
+    """From the gradient of a whole tile's norm to that of its input."""
+    gradient *= tl.load(Norm + tl.arange(0, gradient.shape[1]))[None, :]
+    mean, slope = tl.sum(gradient, 1) / WIDTH, tl.sum(gradient * x_hat, 1) / WIDTH
+    return (gradient - mean[:, None] - x_hat * slope[:, None]) * rstd[:, None]
 
 
 @triton.jit

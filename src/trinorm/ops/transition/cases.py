@@ -9,9 +9,7 @@ from torch import Tensor, bfloat16, float16, float32
 from trinorm.ops.transition.reference import Options
 from trinorm.runtime.operation import Case, Cases
 from trinorm.runtime.plans import Tensors
-
-# A single representation has at most this many rows, too few for large tiles to fill a card.
-FEW_ROWS = 2048
+from trinorm.runtime.sizes import FEW_ROWS
 
 
 def case(

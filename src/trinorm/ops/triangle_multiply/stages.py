@@ -25,6 +25,8 @@ from trinorm.runtime.plans import Plan, Tensors
 _WIDEST = 1024
 # Those at which registers hold the weights' gradients.
 _HOPPER_BACKWARD_WIDTHS = ((64, 64), (64, 128), (128, 128))
+# Of shared memory, for the portable kernels that do the same.
+_RESIDENT_BYTES = 160 << 10
 
 
 def require_arithmetic(plan: Plan, options: Options, *dtypes: torch.dtype) -> None:
@@ -100,9 +102,7 @@ def finish_backward(
 
     `t` was multiplied by `factor`, and `dt` is the gradient of the sum before that.
     """
-    # Models put the gate after the output projection, and only that form has a Hopper kernel.
-    backend = "triton" if packed.options.gate_before else _backward_backend(plan, packed)
-    _kernel(backend, "finish_backward")(plan, packed, x, t, dy, scale, dt, dz, factor, totals)
+    _backward_kernel(plan, packed, "finish_backward")(plan, packed, x, t, dy, scale, dt, dz, factor, totals)
 
 
 def project_backward(
@@ -123,12 +123,19 @@ def project_backward(
     and the totals include the input norm's.
     """
     totals = {name: total for name, total in totals.items() if dx is not None or not name.startswith("norm_in")}
-    kernel = _kernel(_backward_backend(plan, packed), "project_backward")
+    kernel = _backward_kernel(plan, packed, "project_backward")
     kernel(plan, packed, x, mask, planes, side, dz, residual, dx, totals)
 
 
-def _backward_backend(plan: Plan, packed: Packed) -> str:
-    return plan.backend if (packed.width, packed.hidden) in _HOPPER_BACKWARD_WIDTHS else "triton"
+def _backward_kernel(plan: Plan, packed: Packed, stage: str) -> Any:
+    # Models put the gate after the output projection, and only that form's finish is one kernel.
+    is_usual = stage != "finish_backward" or not packed.options.gate_before
+    if is_usual and plan.backend == "hopper" and (packed.width, packed.hidden) in _HOPPER_BACKWARD_WIDTHS:
+        return _kernel("hopper", stage)
+    is_narrow = packed.padded[0] == packed.padded[1] <= 128 and packed.options.dtype.itemsize == 2
+    if is_usual and is_narrow and plan.facts.shared_memory >= _RESIDENT_BYTES and not plan.facts.is_amd:
+        return _kernel("triton", stage)
+    return getattr(importlib.import_module("trinorm.ops.triangle_multiply.triton.streamed.stages"), stage)
 
 
 def _forward_kernel(plan: Plan, packed: Packed, stage: str) -> Any:

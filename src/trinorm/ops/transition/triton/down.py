@@ -4,12 +4,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from trinorm.blocks.tilings import Key, candidates, tiled
 from trinorm.blocks.triton.linear import dot_precision, start_sum
+from trinorm.blocks.triton.operands import add_product, locate_tile
 from trinorm.ops.transition.packing import Packed
 from trinorm.ops.transition.reference import Options
 from trinorm.ops.transition.rows import Rows
-from trinorm.ops.transition.triton.steps import add_product, locate_tile, store_result
-from trinorm.ops.transition.triton.tilings import Key, candidates, tiled
+from trinorm.ops.transition.triton.steps import store_result
 from trinorm.runtime.plans import Plan
 from trinorm.tuning.tunable import Tunable
 

@@ -4,11 +4,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from trinorm.blocks.tilings import Key, candidates, tiled
 from trinorm.blocks.triton.linear import add_linear, start_sum
+from trinorm.blocks.triton.operands import add_product, locate_tile, store_operand
 from trinorm.ops.transition.packing import Packed
 from trinorm.ops.transition.reference import Options
-from trinorm.ops.transition.triton.steps import activation, add_product, hidden_settings, locate_tile, store_operand
-from trinorm.ops.transition.triton.tilings import Key, candidates, tiled
+from trinorm.ops.transition.triton.steps import activation, hidden_settings
 from trinorm.runtime.plans import Plan
 from trinorm.tuning.tunable import Tunable
 

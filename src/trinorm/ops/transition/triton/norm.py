@@ -9,14 +9,14 @@ from torch import Tensor
 
 from trinorm.blocks.triton.linear import dot_precision
 from trinorm.blocks.triton.norm import end_norm_backward, normalize_chunk, standardized, start_norm_backward, statistics
+from trinorm.blocks.triton.operands import store_operand
 from trinorm.blocks.triton.tiles import load_channels, store_channels
-from trinorm.ops.transition.cases import FEW_ROWS
 from trinorm.ops.transition.packing import Packed
 from trinorm.ops.transition.reference import Options
 from trinorm.ops.transition.rows import Rows
-from trinorm.ops.transition.triton.steps import masked, store_operand, tile_rows
+from trinorm.ops.transition.triton.steps import masked, tile_rows
 from trinorm.runtime.plans import Plan
-from trinorm.runtime.sizes import ceil_div
+from trinorm.runtime.sizes import FEW_ROWS, ceil_div
 
 
 def normalize(

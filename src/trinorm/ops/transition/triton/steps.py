@@ -5,7 +5,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from trinorm.blocks.triton.linear import add_linear, dot_precision, has_fast_sigmoid, sigmoid, to_operand
+from trinorm.blocks.triton.linear import dot_precision, has_fast_sigmoid, sigmoid
 from trinorm.blocks.triton.tiles import load_channels, store_channels
 from trinorm.ops.transition.packing import Packed
 from trinorm.ops.transition.reference import Options
@@ -56,26 +56,3 @@ def store_result(update, Residual, Mask, Y, x_step, mask_step, y_step, row, insi
     if Residual is not None:
         y += load_channels(Residual + row[:, None] * x_step, 1, inside, channel, OUT)
     store_channels(Y + row[:, None] * y_step, 1, inside, channel, y, OUT)
-
-
-@triton.jit
-def locate_tile(COLUMNS: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr):
-    """This program's rows and columns. Neighbours share their rows, through L2."""
-    ACROSS: tl.constexpr = COLUMNS // BLOCK_COLUMNS
-    row = (tl.program_id(0) // ACROSS).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
-    return row, tl.program_id(0) % ACROSS * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)
-
-
-@triton.jit
-def add_product(total, Inputs, Weights, row, column, DEPTH: tl.constexpr, STEP: tl.constexpr, PRECISION: tl.constexpr):
-    """`total + Inputs[row] @ Weights[column].T`, for contiguous operands of whole tiles."""
-    for start in range(0, DEPTH, STEP):
-        k = start + tl.arange(0, STEP)
-        inputs = tl.load(Inputs + row[:, None] * DEPTH + k[None, :])
-        total = add_linear(total, inputs, Weights, column, k, DEPTH, PRECISION)
-    return total
-
-
-@triton.jit
-def store_operand(Target, row, column, values, WIDTH: tl.constexpr, PRECISION: tl.constexpr):
-    tl.store(Target + row[:, None] * WIDTH + column[None, :], to_operand(values, Target.dtype.element_ty, PRECISION))

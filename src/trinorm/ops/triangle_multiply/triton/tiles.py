@@ -33,7 +33,7 @@ def forward_candidates(key: Key, facts: DeviceFacts) -> list[Config]:
     return [Config(64, 64, 4, 2), Config(128, 64, 8, 2), Config(128, 32, 4, 2), *small]
 
 
-def stage_settings(packed: Packed, facts: DeviceFacts, config: Config, x: Tensor, planes: Tensor) -> dict[str, Any]:
+def layout_settings(packed: Packed, facts: DeviceFacts, x: Tensor, planes: Tensor) -> dict[str, Any]:
     width, hidden, _ = packed.padded
     return {
         "rows": x.shape[1],
@@ -48,8 +48,14 @@ def stage_settings(packed: Packed, facts: DeviceFacts, config: Config, x: Tensor
         "PADDED_C": width,
         "PADDED_H": hidden,
         "HAS_BIAS": packed.has_bias,
-        "PRECISION": dot_precision(packed.options.arithmetic, facts),
         "FAST_SIGMOID": has_fast_sigmoid(packed.options.arithmetic, facts),
+    }
+
+
+def stage_settings(packed: Packed, facts: DeviceFacts, config: Config, x: Tensor, planes: Tensor) -> dict[str, Any]:
+    return {
+        **layout_settings(packed, facts, x, planes),
+        "PRECISION": dot_precision(packed.options.arithmetic, facts),
         "BLOCK_PAIRS": config.pairs,
         "BLOCK_OUT": config.channels,
         "num_warps": config.warps,
@@ -69,3 +75,17 @@ def find_vectors(Vectors, PADDED_C: tl.constexpr, PADDED_H: tl.constexpr):
 def value_row(side, channel, PADDED_H: tl.constexpr):
     """Where a channel of `left` (side 0) or `right` (side 1) lies in the packed input maps. Its gate is 64 further."""
     return side * 2 * PADDED_H + channel // 64 * 128 + channel % 64
+
+
+@triton.jit
+def masked(gradient, Mask, offset, inside):
+    mask = inside.to(tl.float32) if Mask is None else tl.load(Mask + offset, inside, 0).to(tl.float32)
+    # A masked pair's gradient can overflow fp16, and then a product with zero would not be zero.
+    return tl.where(mask[:, None] == 0, 0.0, gradient * mask[:, None])
+
+
+@triton.jit
+def through_gate(upstream, value, opening):
+    """The gradients of `value` and `gate`, from that of `value * opening`, where `opening = sigmoid(gate)`."""
+    d_value = upstream * opening
+    return d_value, d_value * value * (1 - opening)

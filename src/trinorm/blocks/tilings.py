@@ -4,11 +4,10 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from trinorm.ops.transition.cases import FEW_ROWS
 from trinorm.runtime.arithmetic import operand_dtype
 from trinorm.runtime.device import DeviceFacts
 from trinorm.runtime.plans import Plan
-from trinorm.runtime.sizes import ceil_div
+from trinorm.runtime.sizes import FEW_ROWS, ceil_div
 from trinorm.tuning.store import configure
 from trinorm.tuning.tunable import Tunable
 

@@ -1,0 +1,84 @@
+"""What the two portable backward kernels for equal widths up to 128 have in common.
+
+A program keeps two maps in shared memory and their gradients in registers, and sweeps over tiles. So a stage moves
+nothing but its inputs and results. Products have channels as rows, where the tensor cores need at least 64.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from trinorm.ops.triangle_multiply.packing import Key, Packed
+from trinorm.ops.triangle_multiply.sums import Parts, add_up, length_of, split
+from trinorm.ops.triangle_multiply.triton.tiles import layout_settings
+from trinorm.runtime.device import DeviceFacts
+from trinorm.runtime.plans import Plan, Tensors
+from trinorm.runtime.sizes import ceil_div
+
+
+@dataclass(frozen=True)
+class Config:
+    pairs: int
+    stages: int
+
+
+def candidates(key: Key, facts: DeviceFacts) -> list[Config]:
+    # Ampere's products stage more of their operands, which leaves no room for a second tile.
+    return [Config(32, 1)] if 0 < facts.capability < 90 else [Config(32, 2), Config(32, 1)]
+
+
+def launch_resident(
+    plan: Plan,
+    packed: Packed,
+    kernel: Any,
+    config: Config,
+    x: Tensor,
+    planes: Tensor,
+    pointers: Sequence[Any],
+    parts: Parts,
+    totals: Tensors,
+    **settings: Any,
+) -> None:
+    """The tiles cover the planes' padded columns."""
+    tiles, warps = x.shape[0] * x.shape[1] * ceil_div(planes.shape[3], config.pairs), packed.padded[0] // 16
+    # A multiprocessor has registers for eight of these warps.
+    programs = min(tiles, plan.facts.sm_count * 8 // warps)
+    sums = plan.new((programs, length_of(parts)), torch.float32) if any(name in totals for name in parts) else None
+    settings |= layout_settings(packed, plan.facts, x, planes) | {"tiles": tiles, "SUMS_LENGTH": length_of(parts)}
+    settings |= {"BLOCK_PAIRS": config.pairs, "STAGES": config.stages, "num_warps": warps}
+    # Left to itself, the assembler sometimes takes half of these registers, and spills the sums.
+    settings |= {"maxnreg": 255} if plan.facts.capability else {}
+    plan.launch(kernel, (programs,), x, planes, packed.inputs, packed.vectors, *pointers, sums, **settings)
+    if sums is not None:
+        add_up(plan, split(sums, parts), totals)
+
+
+@triton.jit
+def load_map(Weights, row, COLUMNS: tl.constexpr):
+    return tl.load(Weights + row[:, None] * COLUMNS + tl.arange(0, COLUMNS)[None, :])
+
+
+@triton.jit
+def apply_map(weights, Biases, row, operand, HAS_BIAS: tl.constexpr):
+    """From `[pairs, inputs]` to `[outputs, pairs]`."""
+    total = tl.dot(weights, operand.T)
+    if HAS_BIAS:
+        total += tl.load(Biases + row)[:, None]
+    return total
+
+
+@triton.jit
+def store_sums(Sums, LENGTH: tl.constexpr, matrices, vectors):
+    Sums += tl.program_id(0) * LENGTH
+    for index in tl.static_range(len(matrices)):
+        row, column = tl.arange(0, matrices[index].shape[0]), tl.arange(0, matrices[index].shape[1])
+        tl.store(Sums + row[:, None] * matrices[index].shape[1] + column[None, :], matrices[index])
+        Sums += matrices[index].shape[0] * matrices[index].shape[1]
+    for index in tl.static_range(len(vectors)):
+        tl.store(Sums + tl.arange(0, vectors[index].shape[0]), vectors[index])
+        Sums += vectors[index].shape[0]

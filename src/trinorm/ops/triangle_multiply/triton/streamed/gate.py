@@ -1,0 +1,90 @@
+"""The gradients of a map's result and of its gate's, where they meet as `value * sigmoid(gate)`."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from trinorm.blocks.tilings import Key, candidates, tiled
+from trinorm.blocks.triton.linear import add_linear, has_fast_sigmoid, sigmoid, start_sum
+from trinorm.blocks.triton.operands import add_product, locate_tile, store_operand
+from trinorm.blocks.triton.tiles import named_strides, scaled
+from trinorm.ops.triangle_multiply.triton.streamed.slots import SIZES, Block, View, find_slots, offsets, read, write
+from trinorm.ops.triangle_multiply.triton.tiles import masked, through_gate
+from trinorm.tuning.tunable import Tunable
+
+TUNABLE = Tunable("triangle.gate_backward", Key, candidates)
+
+
+class Map(NamedTuple):
+    operand: Tensor
+    weights: Tensor
+    bias: Tensor | None
+    gradient: Tensor  # of its result, to be written
+
+
+def gate_backward(
+    block: Block, value: Map, gate: Map, upstream: View | Tensor, factor: Tensor | None, gated: View | None = None
+) -> None:
+    """`upstream` is planes with their mask, pairs with their `update_scale`, or an operand.
+
+    Maps with one operand are a side's, whose weights alternate. `gated` gets `value * sigmoid(gate)`.
+    """
+    plan, units, is_side = block.plan, value.gradient.shape[1], value.operand is gate.operand
+    grid, tiling = tiled(plan, TUNABLE, block.arithmetic, 2, block.length, units)
+    source = upstream if isinstance(upstream, View) else View(upstream, (), units)
+    plan.launch(
+        gate_backward_kernel,
+        grid,
+        *(None if is_side else value.operand, *value[1:], *gate, source.tensor, factor, gated and gated.tensor),
+        **block.settings(),
+        **named_strides("factor", factor),
+        strides=(gated or source).strides,
+        WIDTH=(gated or source).width,
+        UNITS=units,
+        PITCH=value.gradient.stride(0),
+        VALUE_DEPTH=value.operand.shape[1],
+        GATE_DEPTH=gate.operand.shape[1],
+        SCALE_STEP=0 if factor is None or is_side else factor.stride(3),
+        FAST_SIGMOID=has_fast_sigmoid(block.arithmetic, plan.facts),
+        **tiling,
+    )
+
+
+@triton.jit(do_not_specialize=SIZES)
+def gate_backward_kernel(
+    V, ValueWeights, ValueBias, DValue, Z, GateWeights, GateBias, DGate, Upstream, Factor, Gated,
+    first, rows, columns, padded_rows, padded_columns, strides, factor_batch, factor_row, factor_column,
+    WIDTH: tl.constexpr, UNITS: tl.constexpr, PITCH: tl.constexpr, VALUE_DEPTH: tl.constexpr, GATE_DEPTH: tl.constexpr,
+    SCALE_STEP: tl.constexpr, FAST_SIGMOID: tl.constexpr, PRECISION: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr, BLOCK_DEPTH: tl.constexpr,
+):  # fmt: skip
+    slot, unit = locate_tile(UNITS, BLOCK_ROWS, BLOCK_COLUMNS)
+    start = first + (tl.program_id(0) // (UNITS // BLOCK_COLUMNS)).to(tl.int64) * BLOCK_ROWS
+    tile = find_slots(start, rows, columns, padded_rows, padded_columns, BLOCK_ROWS)
+    map_row = unit + unit // 64 * 64 if V is None else unit
+    value = start_sum(ValueBias, map_row, BLOCK_ROWS, ValueBias is not None)
+    gate = start_sum(GateBias, map_row, BLOCK_ROWS, GateBias is not None)
+    if V is None:
+        for step in range(0, GATE_DEPTH, BLOCK_DEPTH):
+            channel = step + tl.arange(0, BLOCK_DEPTH)
+            z = tl.load(Z + slot[:, None] * GATE_DEPTH + channel[None, :])
+            value = add_linear(value, z, ValueWeights, map_row, channel, GATE_DEPTH, PRECISION)
+            gate = add_linear(gate, z, GateWeights, map_row, channel, GATE_DEPTH, PRECISION)
+    else:
+        value = add_product(value, V, ValueWeights, slot, map_row, VALUE_DEPTH, BLOCK_DEPTH, PRECISION)
+        gate = add_product(gate, Z, GateWeights, slot, map_row, GATE_DEPTH, BLOCK_DEPTH, PRECISION)
+
+    opening, in_factor = sigmoid(gate, FAST_SIGMOID), offsets((factor_batch, factor_row, factor_column), tile)
+    if Gated is not None:
+        upstream = tl.load(Upstream + slot[:, None] * UNITS + unit[None, :]).to(tl.float32)
+        write(Gated, strides, tile, unit, value * opening, WIDTH)
+    elif V is None:
+        upstream = masked(read(Upstream, strides, tile, unit, WIDTH), Factor, in_factor, tile[4])
+    else:
+        upstream = read(Upstream, strides, tile, unit, WIDTH)
+        upstream = scaled(upstream, Factor, in_factor, tile[4], unit, SCALE_STEP, WIDTH)
+    d_value, d_gate = through_gate(upstream, value, opening)
+    store_operand(DValue, slot, unit, d_value, PITCH, PRECISION)
+    store_operand(DGate, slot, unit, d_gate, PITCH, PRECISION)

@@ -1,0 +1,122 @@
+"""A *slot* is a position in the planes: a pair, or padding. The operands have a row for each slot of a block."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from trinorm.blocks.triton.linear import dot_precision
+from trinorm.blocks.triton.tiles import load_channels, store_channels
+from trinorm.ops.triangle_multiply.planes import LENGTH_MULTIPLE
+from trinorm.runtime.device import DeviceFacts
+from trinorm.runtime.plans import Plan
+from trinorm.runtime.sizes import ceil_div, next_power_of_two, round_up
+
+# The operands take as many bytes as x, within these limits. Small blocks leave the card idle.
+OPERAND_BYTES = (256 << 20, 1 << 30)
+# It divides the number of slots, and every tile divides it.
+_SLOTS_MULTIPLE = LENGTH_MULTIPLE**2
+SIZES = ["rows", "columns", "factor_batch", "factor_row", "factor_column"]
+
+
+class View(NamedTuple):
+    """Pairs, which have three strides, or planes, which have one."""
+
+    tensor: Tensor
+    strides: tuple[int, ...]
+    width: int
+
+
+def pairs(tensor: Tensor) -> View:
+    return View(tensor, tensor.stride()[:3], tensor.shape[3])
+
+
+def planes(tensor: Tensor) -> View:
+    return View(tensor, tensor.stride()[:1], len(tensor))
+
+
+@dataclass(frozen=True)
+class Block:
+    plan: Plan
+    arithmetic: str
+    x: Tensor
+    padded: Tensor  # any planes
+    first: int
+    length: int
+
+    def settings(self) -> dict[str, Any]:
+        sizes = (self.first, *self.x.shape[1:3], *self.padded.shape[2:])
+        named = dict(zip(("first", "rows", "columns", "padded_rows", "padded_columns"), sizes, strict=True))
+        return named | {"PRECISION": dot_precision(self.arithmetic, self.plan.facts)}
+
+    def split(self, bytes_per_slot: int) -> list["Block"]:
+        """The first is the longest."""
+        budget = min(max(self.x.nbytes, OPERAND_BYTES[0]), OPERAND_BYTES[1])
+        most = round_up(ceil_div(self.length, ceil_div(self.length * bytes_per_slot, budget)), _SLOTS_MULTIPLE)
+        return [
+            Block(self.plan, self.arithmetic, self.x, self.padded, first, min(most, self.length - first))
+            for first in range(0, self.length, most)
+        ]
+
+
+@dataclass(frozen=True)
+class NormKey:
+    span: int  # the width, rounded up to a power of two
+    is_planes: bool
+
+
+@dataclass(frozen=True)
+class NormConfig:
+    slots: int
+    warps: int
+
+
+def norm_key(view: View) -> NormKey:
+    return NormKey(max(next_power_of_two(view.width), 64), len(view.strides) == 1)
+
+
+def norm_candidates(key: NormKey, facts: DeviceFacts) -> list[NormConfig]:
+    """A tile has all the channels of its slots. In planes, longer runs of slots load better."""
+    if not facts.is_gpu:
+        return [NormConfig(_SLOTS_MULTIPLE, 4)]
+    tiles = ((8192, 8), (8192, 4), (16384, 8)) if key.is_planes else ((4096, 4), (2048, 4), (4096, 8))
+    return [NormConfig(values // key.span, warps) for values, warps in tiles]
+
+
+@triton.jit
+def find_slots(start, rows, columns, padded_rows, padded_columns, BLOCK: tl.constexpr):
+    """A *tile*: the slots from `start` on, their batch, row and column, and which of them are pairs."""
+    # Division is slow in 64 bits, so only the start has them.
+    column = (start % padded_columns).to(tl.int32) + tl.arange(0, BLOCK)
+    line = (start // padded_columns).to(tl.int32) + column // padded_columns
+    batch, row, column = line // padded_rows, line % padded_rows, column % padded_columns
+    inside = (row < rows) & (column < columns)
+    return start + tl.arange(0, BLOCK), batch.to(tl.int64), row.to(tl.int64), column.to(tl.int64), inside
+
+
+@triton.jit
+def offsets(strides, tile):
+    return tile[1] * strides[0] + tile[2] * strides[1] + tile[3] * strides[2]
+
+
+@triton.jit
+def read(Tensor, strides, tile, channel, WIDTH: tl.constexpr):
+    if len(strides) == 1:
+        values = load_channels(
+            Tensor + tile[0][:, None], strides[0], tl.full(tile[0].shape, 1, tl.int1), channel, WIDTH
+        )
+    else:
+        values = load_channels(Tensor + offsets(strides, tile)[:, None], 1, tile[4], channel, WIDTH)
+    return values
+
+
+@triton.jit
+def write(Tensor, strides, tile, channel, values, WIDTH: tl.constexpr):
+    if len(strides) == 1:
+        store_channels(
+            Tensor + tile[0][:, None], strides[0], tl.full(tile[0].shape, 1, tl.int1), channel, values, WIDTH
+        )
+    else:
+        store_channels(Tensor + offsets(strides, tile)[:, None], 1, tile[4], channel, values, WIDTH)
