@@ -94,7 +94,7 @@ def test_every_rank_raises_the_same_error_before_any_collective(teams):
 
 @pytest.mark.parametrize("count", [2, 3, 4])
 def test_memory_and_traffic_follow_their_formulas(teams, count):
-    length, width = 96, 48
+    length, width = 192, 48
     buffers = 6 / width
     # In training the result is still held during the backward pass, which makes 5 shares 6.
     for options, shares, kept_shares, exchanges in [

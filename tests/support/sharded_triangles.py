@@ -17,7 +17,6 @@ from support.sharding import Usage, placed, refused, replicated, whole
 from support.triangle_gradients import assert_same, draw, exact_gradients, gradients, has_backward, stages_in, trainable
 from support.triangles import definition, exact
 from trinorm.ops.triangle_multiply.sharded import exchange
-from trinorm.ops.triangle_multiply.triton.streamed import slots
 from trinorm.runtime import interpreter
 from trinorm.runtime.backend import KernelUnavailable
 from trinorm.runtime.cache import forget_plans
@@ -267,12 +266,11 @@ def usage(mesh, length, width, *, training=False, **options):
 
     The kernels are held back, because they allocate nothing and the interpreter would take minutes at this size.
     """
-    assert interpreter.fault(False) is None  # its tensors must not be counted
-    x, weights, _, dy = draw(length, width, width, "cpu")
+    assert interpreter.fault(True) is None  # its tensors must not be counted
+    x, weights, _, dy = draw(length, width, width, "cpu", dtype=torch.bfloat16)
     rows, dy, launched = by_rows(x, mesh).requires_grad_(training), by_rows(dy, mesh), set()
     with (
         mock.patch.object(exchange, "MESSAGE_BYTES", 0),  # as at the sizes that need several cards
-        mock.patch.object(slots, "OPERAND_BYTES", (1, x.nbytes // 64)),
         mock.patch.object(Launch, "__call__", lambda launch, *_: launched.add(launch.name)),
         Usage(mesh) as used,
     ):

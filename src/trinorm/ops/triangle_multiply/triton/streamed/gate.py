@@ -55,14 +55,14 @@ def gate_backward(
 @triton.jit(do_not_specialize=SIZES)
 def gate_backward_kernel(
     V, ValueWeights, ValueBias, DValue, Z, GateWeights, GateBias, DGate, Upstream, Factor, Gated,
-    first, rows, columns, padded_rows, padded_columns, strides, factor_batch, factor_row, factor_column,
+    first, end, rows, columns, padded_rows, padded_columns, strides, factor_batch, factor_row, factor_column,
     WIDTH: tl.constexpr, UNITS: tl.constexpr, PITCH: tl.constexpr, VALUE_DEPTH: tl.constexpr, GATE_DEPTH: tl.constexpr,
     SCALE_STEP: tl.constexpr, FAST_SIGMOID: tl.constexpr, PRECISION: tl.constexpr,
     BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr, BLOCK_DEPTH: tl.constexpr,
 ):  # fmt: skip
     slot, unit = locate_tile(UNITS, BLOCK_ROWS, BLOCK_COLUMNS)
     start = first + (tl.program_id(0) // (UNITS // BLOCK_COLUMNS)).to(tl.int64) * BLOCK_ROWS
-    tile = find_slots(start, rows, columns, padded_rows, padded_columns, BLOCK_ROWS)
+    tile = find_slots(start, end, rows, columns, padded_rows, padded_columns, BLOCK_ROWS)
     map_row = unit + unit // 64 * 64 if V is None else unit
     value = start_sum(ValueBias, map_row, BLOCK_ROWS, ValueBias is not None)
     gate = start_sum(GateBias, map_row, BLOCK_ROWS, GateBias is not None)

@@ -30,13 +30,13 @@ def linear_backward(block: Block, gradient: Tensor, transposed_weights: Tensor, 
 
 @triton.jit(do_not_specialize=["rows", "columns"])
 def linear_backward_kernel(
-    Gradient, TransposedWeights, Total, first, rows, columns, padded_rows, padded_columns, strides,
+    Gradient, TransposedWeights, Total, first, end, rows, columns, padded_rows, padded_columns, strides,
     WIDTH: tl.constexpr, PADDED: tl.constexpr, DEPTH: tl.constexpr, ADDS: tl.constexpr, PRECISION: tl.constexpr,
     BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr, BLOCK_DEPTH: tl.constexpr,
 ):  # fmt: skip
     slot, channel = locate_tile(PADDED, BLOCK_ROWS, BLOCK_COLUMNS)
     start = first + (tl.program_id(0) // (PADDED // BLOCK_COLUMNS)).to(tl.int64) * BLOCK_ROWS
-    tile = find_slots(start, rows, columns, padded_rows, padded_columns, BLOCK_ROWS)
+    tile = find_slots(start, end, rows, columns, padded_rows, padded_columns, BLOCK_ROWS)
     total = tl.zeros([BLOCK_ROWS, BLOCK_COLUMNS], tl.float32)
     total = add_product(total, Gradient, TransposedWeights, slot, channel, DEPTH, BLOCK_DEPTH, PRECISION)
     if ADDS:

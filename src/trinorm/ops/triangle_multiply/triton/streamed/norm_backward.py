@@ -55,14 +55,15 @@ def norm_backward(
 
 @triton.jit(do_not_specialize=["rows", "columns", "tiles"])
 def slots_norm_backward_kernel(
-    Source, Gradient, Residual, Norm, Result, Shares, first, rows, columns, padded_rows, padded_columns, tiles,
+    Source, Gradient, Residual, Norm, Result, Shares, first, end, rows, columns, padded_rows, padded_columns, tiles,
     source_strides, strides, residual_strides, eps, factor,
     WIDTH: tl.constexpr, SPAN: tl.constexpr, PRECISION: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     channel = tl.arange(0, SPAN)
     weight_sum, bias_sum = tl.zeros([SPAN], tl.float32), tl.zeros([SPAN], tl.float32)
     for index in range(tl.program_id(0), tiles, tl.num_programs(0)):
-        tile = find_slots(first + tl.cast(index, tl.int64) * BLOCK, rows, columns, padded_rows, padded_columns, BLOCK)
+        start = first + tl.cast(index, tl.int64) * BLOCK
+        tile = find_slots(start, end, rows, columns, padded_rows, padded_columns, BLOCK)
         source, gradient = (
             read(Source, source_strides, tile, channel, WIDTH),
             read(Gradient, strides, tile, channel, WIDTH),

@@ -48,13 +48,13 @@ def make_operand(
 
 @triton.jit(do_not_specialize=SIZES)
 def operand_kernel(
-    Source, Norm, Scale, Operand, first, rows, columns, padded_rows, padded_columns,
+    Source, Norm, Scale, Operand, first, end, rows, columns, padded_rows, padded_columns,
     strides, factor_batch, factor_row, factor_column, eps,
     WIDTH: tl.constexpr, PADDED: tl.constexpr, SPAN: tl.constexpr, SCALE_STEP: tl.constexpr, PRECISION: tl.constexpr,
     BLOCK: tl.constexpr,
 ):  # fmt: skip
     start, channel = tl.program_id(0).to(tl.int64) * BLOCK, tl.arange(0, SPAN)
-    tile = find_slots(first + start, rows, columns, padded_rows, padded_columns, BLOCK)
+    tile = find_slots(first + start, end, rows, columns, padded_rows, padded_columns, BLOCK)
     values = read(Source, strides, tile, channel, WIDTH)
     if Norm is not None:
         # With eps = 0, the padding would become NaN.

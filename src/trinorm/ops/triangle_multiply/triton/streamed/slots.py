@@ -16,7 +16,7 @@ from trinorm.runtime.sizes import ceil_div, next_power_of_two, round_up
 
 # The operands take as many bytes as x, within these limits. Small blocks leave the card idle.
 OPERAND_BYTES = (256 << 20, 1 << 30)
-# It divides the number of slots, and every tile divides it.
+# Every tile divides it. So it does the number of slots, except in a shard, whose rows are not padded.
 _SLOTS_MULTIPLE = LENGTH_MULTIPLE**2
 SIZES = ["rows", "columns", "factor_batch", "factor_row", "factor_column"]
 
@@ -46,10 +46,15 @@ class Block:
     first: int
     length: int
 
+    @classmethod
+    def of_all(cls, plan: Plan, arithmetic: str, x: Tensor, padded: Tensor) -> "Block":
+        return cls(plan, arithmetic, x, padded, 0, round_up(padded[0].numel(), _SLOTS_MULTIPLE))
+
     def settings(self) -> dict[str, Any]:
         sizes = (self.first, *self.x.shape[1:3], *self.padded.shape[2:])
         named = dict(zip(("first", "rows", "columns", "padded_rows", "padded_columns"), sizes, strict=True))
-        return named | {"PRECISION": dot_precision(self.arithmetic, self.plan.facts)}
+        end = self.padded[0].numel() if self.padded[0].numel() % _SLOTS_MULTIPLE else None
+        return named | {"end": end, "PRECISION": dot_precision(self.arithmetic, self.plan.facts)}
 
     def split(self, bytes_per_slot: int) -> list["Block"]:
         """The first is the longest."""
@@ -86,14 +91,16 @@ def norm_candidates(key: NormKey, facts: DeviceFacts) -> list[NormConfig]:
 
 
 @triton.jit
-def find_slots(start, rows, columns, padded_rows, padded_columns, BLOCK: tl.constexpr):
-    """A *tile*: the slots from `start` on, their batch, row and column, and which of them are pairs."""
+def find_slots(start, end, rows, columns, padded_rows, padded_columns, BLOCK: tl.constexpr):
+    """A *tile*: the slots from `start` on, their batch, row and column, which are pairs, and which are in the planes."""
     # Division is slow in 64 bits, so only the start has them.
     column = (start % padded_columns).to(tl.int32) + tl.arange(0, BLOCK)
     line = (start // padded_columns).to(tl.int32) + column // padded_columns
     batch, row, column = line // padded_rows, line % padded_rows, column % padded_columns
-    inside = (row < rows) & (column < columns)
-    return start + tl.arange(0, BLOCK), batch.to(tl.int64), row.to(tl.int64), column.to(tl.int64), inside
+    slot = start + tl.arange(0, BLOCK)
+    stored = tl.full([BLOCK], 1, tl.int1) if end is None else slot < end
+    inside = (row < rows) & (column < columns) & stored
+    return slot, batch.to(tl.int64), row.to(tl.int64), column.to(tl.int64), inside, stored
 
 
 @triton.jit
@@ -104,9 +111,7 @@ def offsets(strides, tile):
 @triton.jit
 def read(Tensor, strides, tile, channel, WIDTH: tl.constexpr):
     if len(strides) == 1:
-        values = load_channels(
-            Tensor + tile[0][:, None], strides[0], tl.full(tile[0].shape, 1, tl.int1), channel, WIDTH
-        )
+        values = load_channels(Tensor + tile[0][:, None], strides[0], tile[5], channel, WIDTH)
     else:
         values = load_channels(Tensor + offsets(strides, tile)[:, None], 1, tile[4], channel, WIDTH)
     return values
@@ -115,8 +120,6 @@ def read(Tensor, strides, tile, channel, WIDTH: tl.constexpr):
 @triton.jit
 def write(Tensor, strides, tile, channel, values, WIDTH: tl.constexpr):
     if len(strides) == 1:
-        store_channels(
-            Tensor + tile[0][:, None], strides[0], tl.full(tile[0].shape, 1, tl.int1), channel, values, WIDTH
-        )
+        store_channels(Tensor + tile[0][:, None], strides[0], tile[5], channel, values, WIDTH)
     else:
         store_channels(Tensor + offsets(strides, tile)[:, None], 1, tile[4], channel, values, WIDTH)

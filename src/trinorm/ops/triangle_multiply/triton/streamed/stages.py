@@ -32,7 +32,7 @@ def finish_backward(
     norm_in, norm_out, out_bias, biases = _vectors(packed)
     gate_weights, gate_bias = packed.inputs[4 * hidden :], None if biases is None else biases[4 * hidden :]
     transposed_out, transposed_gate = plan.copy(packed.output.T), plan.copy(gate_weights.T)
-    whole, t_eps = _all_slots(plan, packed, x, t), options.eps * factor**2
+    whole, t_eps = Block.of_all(plan, options.arithmetic, x, t), options.eps * factor**2
     sums = _Sums(whole, totals, [width, hidden, width, gates, *[hidden] * options.gate_before], options.dtype)
     for block, (z, u, d_out, d_gate, *gated) in sums.blocks():
         make_operand(block, pairs(x), z, norm=norm_in, eps=options.eps)
@@ -72,7 +72,7 @@ def project_backward(
     # Its columns are all the values, then all the gates.
     maps = packed.inputs[first : first + 2 * hidden].unflatten(0, (-1, 2, 64))
     transposed = plan.copy(maps.permute(3, 1, 0, 2)).flatten(1)
-    whole = _all_slots(plan, packed, x, d_side)
+    whole = Block.of_all(plan, packed.options.arithmetic, x, d_side)
     sums = _Sums(whole, totals, [width, 2 * hidden], packed.options.dtype)
     for block, (z, d_maps) in sums.blocks():
         value, gate = (
@@ -99,10 +99,6 @@ def _vectors(packed: Packed) -> tuple[Tensor, Tensor, Tensor | None, Tensor | No
         vectors[i:] for i in (0, 2 * width, 2 * width + 2 * hidden, 3 * width + 2 * hidden)
     )
     return (norm_in, norm_out, out_bias, biases) if packed.has_bias else (norm_in, norm_out, None, None)
-
-
-def _all_slots(plan: Plan, packed: Packed, x: Tensor, padded: Tensor) -> Block:
-    return Block(plan, packed.options.arithmetic, x, padded, 0, padded[0].numel())
 
 
 class _Sums:
