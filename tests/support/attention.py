@@ -86,9 +86,9 @@ def assert_like_plain(fused, plain, tensors, arithmetic=None):
     largest = max(values.abs().max() for values in exact.values())
     for name, values in ours.items():
         if exact[name].abs().max() > 1e-9 * largest:
-            # Tensor cores truncate, so each product in a chain shrinks an fp32 result by about an ulp. And without a
-            # running maximum, a lone key's weight is an ulp away from 1, where eager's is exact.
-            ulps = 1 if ours["y"].dtype != torch.float32 else 16 if values.is_cuda else 2
+            # In fp32, eager's own error ranges from none to four ulps. And tensor cores truncate, so each product in
+            # a chain shrinks a result by about one.
+            ulps = 16 if ours["y"].dtype == torch.float32 else 1
             assert_as_accurate(values, eager[name], exact[name], arithmetic=arithmetic, name=name, ulps=ulps)
         else:
             # A bias that shifts all of a softmax's logits has no gradient but rounding.

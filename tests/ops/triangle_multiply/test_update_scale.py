@@ -19,7 +19,7 @@ SHAPES = {
 
 @pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
 def test_values_and_gradients(shape, device):
-    length, width = (70, 128) if device.type == "cuda" else (5, 32)
+    length, width = (70, 128) if device.type == "cuda" else (9, 32)
     x, weights, mask, dy = draw(length, width, width, device, batch=(2,), dtype=torch.bfloat16, bias=False)
     scale = 1.5 * (torch.rand(shape(length, width), device=device) > 0.25) + 0.25
     options = {"add_input": True, "update_scale": scale}

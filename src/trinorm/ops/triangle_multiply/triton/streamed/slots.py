@@ -92,7 +92,7 @@ def norm_candidates(key: NormKey, facts: DeviceFacts) -> list[NormConfig]:
 
 @triton.jit
 def find_slots(start, end, rows, columns, padded_rows, padded_columns, BLOCK: tl.constexpr):
-    """A *tile*: the slots from `start` on, their batch, row and column, which are pairs, and which are in the planes."""
+    """A *tile*: the slots from `start` on, their batch, row and column, which are pairs, and which exist at all."""
     # Division is slow in 64 bits, so only the start has them.
     column = (start % padded_columns).to(tl.int32) + tl.arange(0, BLOCK)
     line = (start // padded_columns).to(tl.int32) + column // padded_columns
