@@ -15,6 +15,10 @@ import trinorm
 # `make test` puts Triton 3.3.1, 3.6.0 and the newest release here. Without them, the installed one is tried.
 TRITONS = {folder.name: [str(folder)] for folder in sorted(Path(sys.prefix).glob("tritons/*"))} or {"installed": []}
 OLDEST = "3.3.1"
+# Cards with little shared memory stream the backward pass instead.
+RESIDENT = {
+    f"trinorm.ops.triangle_multiply.triton.{name}.{name}_kernel" for name in ("finish_backward", "project_backward")
+}
 # The bytes that a kernel may spill at the usual widths. These fill every register, and their configurations were the
 # fastest on Triton 3.6 in spite of it. Any other kernel may spill nothing.
 SPILLS = {
@@ -57,6 +61,7 @@ def test_kernels_compile_and_fit(release, arch):
     if faults:
         pytest.fail("\n".join(faults), pytrace=False)
     expected = {name for name in entry_points() if arch == "sm_90" or ".hopper." not in name}
+    expected -= RESIDENT if arch in ("sm_120", "gfx942") else set()
     assert {launch["kernel"] for launch in launches} == expected, "some kernel is in no case of the registry"
     assert arch != "sm_90" or any(launch["hints"]["found"] for launch in launches if "hints" in launch)
 
