@@ -51,8 +51,8 @@ def launch_resident(
     sums = plan.new((programs, length_of(parts)), torch.float32) if any(name in totals for name in parts) else None
     settings |= layout_settings(packed, plan.facts, x, planes) | {"tiles": tiles, "SUMS_LENGTH": length_of(parts)}
     settings |= {"BLOCK_PAIRS": config.pairs, "STAGES": config.stages, "num_warps": warps}
-    # Left to itself, the assembler sometimes takes half of these registers, and spills the sums.
-    settings |= {"maxnreg": 255} if plan.facts.capability else {}
+    # For Ampere, the assembler would otherwise spill about four times as much.
+    settings |= {"maxnreg": 255} if 0 < plan.facts.capability < 90 else {}
     plan.launch(kernel, (programs,), x, planes, packed.inputs, packed.vectors, *pointers, sums, **settings)
     if sums is not None:
         add_up(plan, split(sums, parts), totals)
