@@ -16,6 +16,7 @@ from torch.compiler import is_compiling
 from trinorm.nn.children import is_own_forward
 from trinorm.patch.judge import Judge
 from trinorm.patch.recipe import Kind, Recipe
+from trinorm.patch.small_norms import with_shortcut
 from trinorm.patch.state import CALLS, FUSED, OPTIONS, RECIPE, options_of, own_class, recipe_of
 
 _OVERRIDDEN = "_trinorm_overridden"
@@ -89,7 +90,9 @@ def _switched_class(own: Any) -> Any:
     # Libraries choose initializations, weight decay and torch.fx's leaves by a class's name and module.
     names = {"__module__": own.__module__, "__qualname__": own.__qualname__, "__doc__": own.__doc__}
     methods = {each.__name__: each for each in (_trinorm_manner, __reduce_ex__, __setstate__)}
-    switched = type(own)(own.__name__, (own,), {**names, **methods, "forward": forward, RECIPE: None})
+    switched = type(own)(
+        own.__name__, (own,), {**names, **methods, "forward": with_shortcut(own.forward, forward), RECIPE: None}
+    )
     return switched
 
 

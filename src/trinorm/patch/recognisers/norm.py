@@ -12,8 +12,6 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch import layer_norm as torch_layer_norm
-from torch import rms_norm as torch_rms_norm
 from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode
 
@@ -38,7 +36,6 @@ OTHER_ARGUMENTS = "the call does not fit its signature"
 OTHER_DTYPES = "an input or a weight is not a float of 16 bits or more"
 OTHER_ORDER = "its result keeps an order in memory that the kernels do not write"
 
-_LAYER_NORM, _RMS_NORM = nn.LayerNorm.forward, nn.RMSNorm.forward
 # Unbiased variance, the nearest look-alike, is off by 1 / (2 * width).
 TOLERANCE = 1e-5
 # Channels-first and grouped norms agree with these at some ranks only.
@@ -69,7 +66,6 @@ class NormRecipe(Recipe):
     input_name: str
     settings: dict[str, Any]
     empty_parameters: tuple[str, ...]
-    forward: Any = None  # the module's own
     torch_width: int = 0  # of the rows, if that runs torch's fused kernel
 
     @property
@@ -82,14 +78,7 @@ class NormRecipe(Recipe):
         if len(args) + len(kwargs) != 1:
             return OTHER_ARGUMENTS
         x: Any = args[0] if args else kwargs.get(self.input_name)
-        own = module.__dict__
-        held = own["_parameters"]
-        if self.torch_width and is_small(x, held.get(self.weight), self.torch_width):
-            # These are torch's forwards without their look-ups, which pays for the time that it took to get here.
-            if self.forward is _RMS_NORM and "weight" in held:
-                return torch_rms_norm(x, own["normalized_shape"], held["weight"], own["eps"])
-            if self.forward is _LAYER_NORM and "weight" in held and "bias" in held:
-                return torch_layer_norm(x, own["normalized_shape"], held["weight"], held["bias"], own["eps"], False)
+        if self.torch_width and is_small(x, module._parameters.get(self.weight or ""), self.torch_width):
             return "the call is small, so torch's kernel is faster"
         vectors = self.vectors(module)
         if isinstance(vectors, str):
@@ -236,7 +225,7 @@ def _recognise_over(shape: tuple[int, ...] | None, twin: nn.Module, probe: Probe
     with torch.no_grad(), _Watcher() as watcher:
         call_for_tensor(twin, {input_name: x})
     width = math.prod(row_shapes[-1]) if watcher.saw_kernel else 0
-    return dataclasses.replace(recipe, forward=type(twin).forward, torch_width=width)
+    return dataclasses.replace(recipe, torch_width=width)
 
 
 class _Watcher(TorchFunctionMode):
