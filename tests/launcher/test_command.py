@@ -31,11 +31,20 @@ def test_arguments_streams_and_status_pass_through(launch, command):
     assert errors.startswith("its own warning\ntrinorm: Ran fused: nothing.")
 
 
-def test_ctrl_c_reaches_the_command_and_the_summary_still_comes(launch):
+@pytest.fixture
+def interruptible():
+    """A shell's background jobs ignore Ctrl-C, and their children would inherit that."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+def test_ctrl_c_reaches_the_command_and_the_summary_still_comes(launch, interruptible):
     program = "from models import *; Model()(); print('waiting', flush=True); input()"
     with launch.start(launch.write("job.py", program)) as process:
         assert process.stdout.readline() == "waiting\n"
         process.send_signal(signal.SIGINT)
+        process.wait(timeout=120)
         errors = process.stderr.read()
     assert process.returncode == -signal.SIGINT
     assert errors.index("KeyboardInterrupt") < errors.index("trinorm: Ran fused: layer_norm (3 calls)")
