@@ -49,3 +49,9 @@ def add_linear(total, x, Weights, row, channel, PADDED: tl.constexpr, PRECISION:
     """`total + x @ Weights[row, channel].T`."""
     weights = tl.load(Weights + row[None, :] * PADDED + channel[:, None])
     return tl.dot(x, weights, total, input_precision=PRECISION)
+
+
+@triton.jit
+def load_map(Weights, row, PADDED: tl.constexpr):
+    """These rows of a packed map, whole."""
+    return tl.load(Weights + row[:, None] * PADDED + tl.arange(0, PADDED)[None, :])

@@ -61,6 +61,12 @@ class Packed(NamedTuple):
         """C, H and the output gate's width G."""
         return round_up(self.width, 64), round_up(self.hidden, 64), round_up(self.gate_width, 64)
 
+    def split_vectors(self) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
+        """Where the input norm, the output norm, the output's bias and the input maps' biases start."""
+        lengths = _vector_lengths(*self.padded[:2], len(self.inputs))
+        norm_in, _, norm_out, _, out_bias, biases, _ = self.vectors[0].split(lengths)
+        return (norm_in, norm_out, out_bias, biases) if self.has_bias else (norm_in, norm_out, None, None)
+
     def key(self, x: Tensor, written: Tensor) -> Key:
         names = dtype_name(x.dtype), dtype_name(written.dtype), self.options.arithmetic
         return Key(*self.padded[:2], self.options.gate_before, *names, x.numel() // self.width > 512**2)
@@ -72,8 +78,7 @@ def pack_weights(plan: Plan, given: Tensors, options: Options) -> Packed:
     width, hidden = round_up(real_width, 64), round_up(real_hidden, 64)
     rows = 4 * hidden + (hidden if options.gate_before else width)
     inputs, output = plan.new((rows, width), options.dtype), plan.new((width, hidden), options.dtype)
-    # The Hopper kernel reads the output gate's biases in pairs of 64, so there is room for one more group.
-    lengths = [width, width, hidden, hidden, width, rows, 64]
+    lengths = _vector_lengths(width, hidden, rows)
     vectors = plan.new((2, sum(lengths)), torch.float32)
 
     def by_map(stacked: Tensor) -> list[Tensor]:
@@ -89,3 +94,8 @@ def pack_weights(plan: Plan, given: Tensors, options: Options) -> Packed:
     pack(plan, [*pieces, Piece(None, vectors[0, -64:])], options.arithmetic)
     has_bias = any(given[f"{name}_bias"] is not None for name in _MAPS)
     return Packed(inputs, output, vectors, real_width, real_hidden, has_bias, options)
+
+
+def _vector_lengths(width: int, hidden: int, rows: int) -> list[int]:
+    # The Hopper kernel reads the output gate's biases in pairs of 64, so there is room for one more group.
+    return [width, width, hidden, hidden, width, rows, 64]

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from trinorm.blocks.triton.linear import has_fast_sigmoid, sigmoid, start_sum, to_operand
+from trinorm.blocks.triton.linear import has_fast_sigmoid, load_map, sigmoid, start_sum, to_operand
 from trinorm.blocks.triton.tiles import load_channels, locate, scale_settings, scaled, store_channels
 from trinorm.ops.triangle_attention.packing import Packed
 from trinorm.ops.triangle_attention.triton.tiles import (
@@ -16,7 +16,6 @@ from trinorm.ops.triangle_attention.triton.tiles import (
     Key,
     apply_map,
     fitting,
-    load_rows,
     normalized,
     pair_number,
     pairs_at,
@@ -68,7 +67,7 @@ def attention_finish_kernel(
         unit = start + tl.arange(0, BLOCK_UNITS)
         gate = sigmoid(apply_map(z, Maps, Biases, 3 * HIDDEN + unit, PRECISION), FAST_SIGMOID)
         gated = to_operand(gate * load_channels(Attended, 1, inside, unit, HIDDEN), dtype, PRECISION)
-        y = tl.dot(gated, load_rows(Out, unit, PADDED_C), y, input_precision=PRECISION)
+        y = tl.dot(gated, load_map(Out, unit, PADDED_C), y, input_precision=PRECISION)
     offset = place[0] * scale_batch + place[1] * scale_row + place[2] * scale_column
     y = scaled(y, Scale, offset, inside, channel, SCALE_STEP, C)
     if ADD_INPUT:

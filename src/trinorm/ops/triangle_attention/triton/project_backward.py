@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from trinorm.blocks.triton.linear import to_operand
-from trinorm.blocks.triton.norm import affine, centered
+from trinorm.blocks.triton.linear import load_map, to_operand
+from trinorm.blocks.triton.norm import affine, standardize, through_norm
 from trinorm.blocks.triton.tiles import load_channels, locate, store_channels
 from trinorm.ops.triangle_attention.packing import Packed
 from trinorm.ops.triangle_attention.triton.tiles import (
@@ -14,7 +14,6 @@ from trinorm.ops.triangle_attention.triton.tiles import (
     Config,
     Key,
     fitting,
-    load_rows,
     pair_number,
     pairs_at,
     tiled,
@@ -59,22 +58,17 @@ def attention_project_backward_kernel(
     for start in range(0, UNITS, BLOCK_UNITS):
         unit = start + tl.arange(0, BLOCK_UNITS)
         d_maps = tl.load(DMaps + pair * UNITS + unit[None, :], inside[:, None] & (unit < UNITS)[None, :], 0.0)
-        dz = tl.dot(
-            to_operand(d_maps, dtype, PRECISION), load_rows(Maps, unit, PADDED_C), dz, input_precision=PRECISION
-        )
+        dz = tl.dot(to_operand(d_maps, dtype, PRECISION), load_map(Maps, unit, PADDED_C), dz, input_precision=PRECISION)
 
     x = load_channels(pairs_at(X, x_strides, place), x_strides[3], inside, channel, C)
-    x = centered(x, tl.sum(x, 1) / C, channel, C)
-    rstd = tl.rsqrt(tl.sum(x * x, 1) / C + tl.where(inside, eps, 1.0))[:, None]
-    x *= rstd
+    x_hat, rstd = standardize(x, tl.where(inside, eps, 1.0), C)
     if Z is not None:
-        store_channels(Z + pair * C, 1, inside, channel, affine(x, Norm, channel, PADDED_C), C)
+        store_channels(Z + pair * C, 1, inside, channel, affine(x_hat, Norm, channel, PADDED_C), C)
     if Shares is not None:
         Shares += tl.program_id(0).to(tl.int64) * 2 * PADDED_C + channel
-        tl.store(Shares, tl.sum(dz * x, 0))
+        tl.store(Shares, tl.sum(dz * x_hat, 0))
         tl.store(Shares + PADDED_C, tl.sum(dz, 0))
-    dz *= tl.load(Norm + channel)[None, :]
-    dx = (dz - (tl.sum(dz, 1) / C)[:, None] - x * (tl.sum(dz * x, 1) / C)[:, None]) * rstd
+    dx = through_norm(dz, x_hat, rstd, Norm, C)
     if Addend is not None:
         dx += load_channels(pairs_at(Addend, addend_strides, place), addend_strides[3], inside, channel, C)
         tl.debug_barrier()  # no thread may overwrite a value that another has yet to read

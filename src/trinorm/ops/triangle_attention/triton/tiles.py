@@ -94,8 +94,3 @@ def normalized(
 def apply_map(z, Maps, Biases, unit, PRECISION: tl.constexpr):
     total = start_sum(Biases, unit, z.shape[0], Biases is not None)
     return add_linear(total, z, Maps, unit, tl.arange(0, z.shape[1]), z.shape[1], PRECISION)
-
-
-@triton.jit
-def load_rows(Matrix, unit, PADDED_C: tl.constexpr):
-    return tl.load(Matrix + unit[:, None] * PADDED_C + tl.arange(0, PADDED_C)[None, :])

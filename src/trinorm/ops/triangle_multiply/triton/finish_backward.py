@@ -4,12 +4,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from trinorm.blocks.triton.linear import sigmoid
+from trinorm.blocks.triton.linear import load_map, sigmoid
 from trinorm.blocks.triton.norm import affine, normalize_whole, standardize, through_norm
 from trinorm.blocks.triton.tiles import load_channels, locate, named_strides, scale_settings, scaled, store_channels
 from trinorm.ops.triangle_multiply.packing import Key, Packed
 from trinorm.ops.triangle_multiply.sums import parts_of
-from trinorm.ops.triangle_multiply.triton.resident import apply_map, candidates, launch_resident, load_map, store_sums
+from trinorm.ops.triangle_multiply.triton.resident import apply_map, candidates, launch_resident, store_sums
 from trinorm.ops.triangle_multiply.triton.tiles import find_vectors, through_gate
 from trinorm.runtime.plans import Plan, Tensors
 from trinorm.tuning.store import configure

@@ -59,11 +59,6 @@ def launch_resident(
 
 
 @triton.jit
-def load_map(Weights, row, COLUMNS: tl.constexpr):
-    return tl.load(Weights + row[:, None] * COLUMNS + tl.arange(0, COLUMNS)[None, :])
-
-
-@triton.jit
 def apply_map(weights, Biases, row, operand, HAS_BIAS: tl.constexpr):
     """From `[pairs, inputs]` to `[outputs, pairs]`."""
     total = tl.dot(weights, operand.T)

@@ -29,7 +29,7 @@ def finish_backward(
     totals: Tensors,
 ) -> None:
     (width, hidden, gates), options = packed.padded, packed.options
-    norm_in, norm_out, out_bias, biases = _vectors(packed)
+    norm_in, norm_out, out_bias, biases = packed.split_vectors()
     gate_weights, gate_bias = packed.inputs[4 * hidden :], None if biases is None else biases[4 * hidden :]
     transposed_out, transposed_gate = plan.copy(packed.output.T), plan.copy(gate_weights.T)
     whole, t_eps = Block.of_all(plan, options.arithmetic, x, t), options.eps * factor**2
@@ -67,7 +67,7 @@ def project_backward(
     totals: Tensors,
 ) -> None:
     (width, hidden, _), eps = packed.padded, packed.options.eps
-    norm_in, _, _, biases = _vectors(packed)
+    norm_in, _, _, biases = packed.split_vectors()
     first = SIDES[side][0] * 2 * hidden
     # Its columns are all the values, then all the gates.
     maps = packed.inputs[first : first + 2 * hidden].unflatten(0, (-1, 2, 64))
@@ -90,15 +90,6 @@ def project_backward(
             whole, pairs(x), pairs(dz), norm_in, eps, dx, residual=addend, sums=sums.wants("norm_in")
         )
     sums.write("norm_in", shares)
-
-
-def _vectors(packed: Packed) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
-    """Where the input norm, the output norm, the output's bias and the input maps' biases start."""
-    (width, hidden, _), vectors = packed.padded, packed.vectors[0]
-    norm_in, norm_out, out_bias, biases = (
-        vectors[i:] for i in (0, 2 * width, 2 * width + 2 * hidden, 3 * width + 2 * hidden)
-    )
-    return (norm_in, norm_out, out_bias, biases) if packed.has_bias else (norm_in, norm_out, None, None)
 
 
 class _Sums:
