@@ -23,8 +23,11 @@ def test_the_fastest_wins_and_only_finalists_are_timed_again(world):
 
 
 @pytest.mark.parametrize("fault", ["triples", "misses the last"])
-def test_a_faster_wrong_result_does_not_count(world, fault):
+def test_a_faster_wrong_result_does_not_count(world, fault, monkeypatch):
     """The second fault leaves, in the element that it misses, the right value from the candidate before it."""
+    # A GPU's allocator hands back the block that was just freed. A CPU's does so only most of the time.
+    block = torch.zeros(64, 8, device=world.facts.device)
+    monkeypatch.setattr("trinorm.runtime.internals.allocator", lambda like, device: lambda: block)
     ranking = rank(world, [Config(128), Config(256, fault)], Config(128))
     assert ranking.winner == Config(128)
     assert list(ranking.wrong) == [Config(256, fault)]
