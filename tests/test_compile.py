@@ -15,7 +15,7 @@ import trinorm
 # `make test` puts Triton 3.3.1, 3.6.0 and the newest release here. Without them, the installed one is tried.
 TRITONS = {folder.name: [str(folder)] for folder in sorted(Path(sys.prefix).glob("tritons/*"))} or {"installed": []}
 OLDEST = "3.3.1"
-# Cards with little shared memory stream the backward pass instead.
+# Cards with little shared memory stream the backward pass instead, at most widths.
 RESIDENT = {
     f"trinorm.ops.triangle_multiply.triton.{name}.{name}_kernel" for name in ("finish_backward", "project_backward")
 }
@@ -26,10 +26,14 @@ SPILLS = {
     "attention_kernel": 48,
     "finish_backward_hopper_kernel": 112,
     "finish_backward_kernel": 192,
+    "finish_backward_streamed_hopper_kernel": 112,
     "finish_hopper_kernel": 16,
+    "finish_streamed_hopper_kernel": 112,
     "fused_kernel": 32,
     "project_backward_hopper_kernel": 64,
     "project_backward_kernel": 128,
+    "project_backward_streamed_hopper_kernel": 16,
+    "slots_norm_backward_kernel": 80,
 }
 # Triton 3.9 needs more registers: a few for any kernel that is near the limit, and many for these.
 LATER_ALLOWANCE = 48
@@ -38,7 +42,10 @@ LATER_SPILLS = {
     "attention_kernel": 176,
     "finish_backward_hopper_kernel": 432,
     "finish_backward_kernel": 320,
+    "finish_backward_streamed_hopper_kernel": 256,
+    "fused_kernel": 96,
     "project_backward_hopper_kernel": 176,
+    "project_backward_streamed_hopper_kernel": 256,
     "project_hopper_kernel": 112,
     "transition_weight_gradients_kernel": 112,
 }
@@ -61,8 +68,8 @@ def test_kernels_compile_and_fit(release, arch):
     if faults:
         pytest.fail("\n".join(faults), pytrace=False)
     expected = {name for name in entry_points() if arch == "sm_90" or ".hopper." not in name}
-    expected -= RESIDENT if arch in ("sm_120", "gfx942") else set()
-    assert {launch["kernel"] for launch in launches} == expected, "some kernel is in no case of the registry"
+    optional = RESIDENT if arch in ("sm_120", "gfx942") else set()
+    assert {launch["kernel"] for launch in launches} | optional == expected, "some kernel is in no case of the registry"
     assert arch != "sm_90" or any(launch["hints"]["found"] for launch in launches if "hints" in launch)
 
 

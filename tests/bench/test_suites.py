@@ -40,7 +40,7 @@ def test_sampled_entries_and_blocked_gradients_are_those_of_the_whole_update(dir
     torch.testing.assert_close(blocked, {name: leaf.grad for name, leaf in leaves.items()})
 
 
-@pytest.mark.parametrize("arithmetic", ["bf16", "autocast", "tf32", "fp32"])
+@pytest.mark.parametrize("arithmetic", ["bf16", "fp16", "autocast", "tf32", "fp32"])
 @pytest.mark.parametrize("kind", [Update.inference, Update.training])
 def test_every_arithmetic_passes_its_own_check(kind, arithmetic, monkeypatch):
     monkeypatch.setenv("TRINORM_BACKEND", "torch")
@@ -62,6 +62,8 @@ def test_case_names_are_distinct(name):
         "gpumode",
         "training",
         "portable",
+        "sweep",
+        "cards",
         "memory",
         "attention",
         "transition",

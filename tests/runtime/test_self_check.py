@@ -12,6 +12,7 @@ from trinorm.runtime.backend import KernelUnavailable
 from trinorm.runtime.cache import forget_plans
 from trinorm.runtime.device import device_facts
 from trinorm.runtime.op import tie
+from trinorm.runtime.plans import Plan
 from trinorm.runtime.rehearsal import Rehearsal, draw, evaluate
 from trinorm.runtime.route import collecting_routes
 
@@ -19,7 +20,8 @@ from trinorm.runtime.route import collecting_routes
 @pytest.mark.parametrize("factor", [2.0, 2.1, float("nan")])
 def test_only_a_right_result_passes(device, factor):
     operation = dataclasses.replace(DOUBLE, reference=lambda inputs, options: {"y": factor * inputs["x"]})
-    arguments = Rehearsal(operation, cases(None, None)[0], False), "triton", device_facts(device)
+    rehearsed = Rehearsal(operation, cases(None, None)[0], False)
+    arguments = rehearsed, Plan(rehearsed.call(device), "triton", device_facts(device))
     state = torch.get_rng_state()
     if factor == 2:
         self_check.verify(*arguments)

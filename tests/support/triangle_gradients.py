@@ -1,5 +1,7 @@
 """Gradients of the triangle update: ours, eager PyTorch's and exact ones."""
 
+import re
+
 import torch
 from torch.utils._pytree import tree_map
 
@@ -34,7 +36,7 @@ def exact_gradients(x, weights, mask, dy, **options):
 
 
 def stages_in(records):
-    return {launch.name.removesuffix("_kernel").removesuffix("_hopper") for launch, _ in records}
+    return {re.sub("(_streamed)?(_hopper)?_kernel$", "", launch.name) for launch, _ in records}
 
 
 def has_backward(stages):

@@ -1,5 +1,7 @@
 """Inputs for the triangle update, and its definition as a model would write it."""
 
+import re
+
 import torch
 import torch.nn.functional as F
 from torch.utils._pytree import tree_map
@@ -61,7 +63,7 @@ def run_kernels(*arguments, backend=None, **options):
     """`triangle_multiply`, with proof that kernels ran: those of `backend`, if one is named."""
     with recording() as records:
         y = trinorm.triangle_multiply(*arguments, **options)
-    names = {launch.name.replace("_wide", "") for launch, _ in records}
+    names = {re.sub("_wide|_streamed", "", launch.name) for launch, _ in records}
     suffixes = {"triton": ["kernel"], "hopper": ["hopper_kernel"], None: ["kernel", "hopper_kernel"]}[backend]
     assert any({f"project_{suffix}", f"finish_{suffix}"} <= names for suffix in suffixes), names
     return y

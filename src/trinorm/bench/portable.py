@@ -1,4 +1,4 @@
-"""A training step through the triangle update, wherever its backward pass takes the portable kernels."""
+"""A training step through the triangle update, wherever the resident Hopper kernels do not serve its backward pass."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -18,4 +18,4 @@ def _cases(scale: Scale) -> Iterator[Case]:
         yield update.training(["trinorm", "cuEquivariance"])
 
 
-SUITE = Suite("Triangle update, training on the portable kernels", _cases, partial(error_beside, "cuEquivariance"))
+SUITE = Suite("Triangle update, training on its other kernels", _cases, partial(error_beside, "cuEquivariance"))

@@ -10,6 +10,8 @@ SUITES = (
     "gpumode",
     "training",
     "portable",
+    "sweep",
+    "cards",
     "memory",
     "attention",
     "transition",

@@ -27,6 +27,7 @@ class _Arithmetic(NamedTuple):
 
 _ARITHMETIC = {
     "bf16": _Arithmetic(torch.bfloat16, torch.bfloat16, 3e-2),
+    "fp16": _Arithmetic(torch.float16, torch.float16, 5e-3),
     "autocast": _Arithmetic(torch.float32, torch.bfloat16, 3e-2),
     "tf32": _Arithmetic(torch.float32, torch.float32, 5e-3),
     "fp32": _Arithmetic(torch.float32, torch.float32, 1e-4),
@@ -158,7 +159,7 @@ class Update:
         call: Call = partial(forward, direction=self.direction)
         if self.arithmetic == "autocast":
             call = torch.autocast(x.device.type, torch.bfloat16)(call)
-        elif self.arithmetic != "bf16":
+        elif self._kind.operands == torch.float32:
             call = tf32(self.arithmetic == "tf32")(call)
         return call, {"x": x, **weights}
 

@@ -132,8 +132,8 @@ class Plan:
     def launches(self) -> list[Launch]:
         return [step for step in self._steps if isinstance(step, Launch)]
 
-    def build(self) -> Runner:
-        """Load every kernel, so that one which cannot be built is known before any runs."""
+    def build(self, meanwhile: Sequence[Launch] = ()) -> Runner:
+        """Load every kernel, so that one which cannot be built is known before any runs. Others compile `meanwhile`."""
         device = self.facts.device
         if is_interpreting():
             from trinorm.runtime.interpreter import fault
@@ -144,7 +144,7 @@ class Plan:
             if device.type == "cuda":
                 bind_context()
                 if not is_interpreting():
-                    compile_together(self.launches)
+                    compile_together([*self.launches, *meanwhile])
             for launch in self.launches:
                 launch.build()
 

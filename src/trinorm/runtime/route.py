@@ -79,7 +79,7 @@ def _by_kernels(call: Call, backend: str, facts: DeviceFacts, similar: Any) -> t
         raise CannotServe(obstacle)
     plan = Plan(call, backend, facts, similar=similar)
     if backend == "hopper" and similar and self_check.is_needed():
-        self_check.verify(similar()[-1], backend, facts)
+        self_check.verify(similar()[-1], plan)
     return plan.build(), plan
 
 

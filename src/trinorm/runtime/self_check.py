@@ -3,7 +3,6 @@
 from collections.abc import Hashable
 
 from trinorm.runtime.backend import CannotServe, KernelUnavailable, triton_version
-from trinorm.runtime.device import DeviceFacts
 from trinorm.runtime.internals import on_fresh_thread
 from trinorm.runtime.plans import Plan
 from trinorm.runtime.rehearsal import Rehearsal, worst_error
@@ -23,22 +22,22 @@ def is_needed() -> bool:
     return not str(triton_version()).startswith(TRUSTED_TRITON)
 
 
-def verify(rehearsal: Rehearsal, backend: str, facts: DeviceFacts) -> None:
-    """Raise unless the back end agrees with the reference."""
-    identity = (rehearsal.identity, backend, facts.device)
+def verify(rehearsal: Rehearsal, waiting: Plan) -> None:
+    """Raise unless the back end of the plan that waits for this check agrees with the reference."""
+    identity = (rehearsal.identity, waiting.backend, waiting.facts.device)
     if identity not in _failures:
         if is_capturing():
             raise NotYetChecked(
                 f"its kernels have not yet checked themselves on Triton {triton_version()}, and cannot during capture"
             )
-        _failures[identity] = on_fresh_thread(lambda: _failure(rehearsal, backend, facts), facts.device)
+        _failures[identity] = on_fresh_thread(lambda: _failure(rehearsal, waiting), waiting.facts.device)
     if failure := _failures[identity]:
         raise KernelUnavailable(failure)
 
 
-def _failure(rehearsal: Rehearsal, backend: str, facts: DeviceFacts) -> str | None:
-    call = rehearsal.call(facts.device)
-    results = Plan(call, backend, facts).build()(list(call.given.values()))
+def _failure(rehearsal: Rehearsal, waiting: Plan) -> str | None:
+    call = rehearsal.call(waiting.facts.device)
+    results = Plan(call, waiting.backend, waiting.facts).build(meanwhile=waiting.launches)(list(call.given.values()))
     index, error = worst_error(results, rehearsal.expected(call))
     if error <= rehearsal.tolerance(call):
         return None

@@ -44,19 +44,23 @@ BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
         (100, 128, 128, BF16, False, {"gate": "before"}),
         (210, 64, 64, BF16, True, {"direction": "incoming"}),
         (140, 64, 128, FP32, True, {"autocast": FP16, "add_input": True}),
+        (203, 256, 256, BF16, False, {"eps": 0}),
+        (70, 256, 256, FP16, True, {"direction": "incoming", "add_input": True}),
     ],
 )
 def test_hopper_kernels(device, length, width, hidden, dtype, bias, options):
     inputs = draw(length, width, hidden, device, batch=(2,), dtype=dtype, bias=bias, gate=options.get("gate", "after"))
     with recording() as records:
         assert_gradients_are_accurate(*inputs, **options)
-    names = {launch.name for launch, _ in records}
+    names = {launch.name.replace("_streamed", "") for launch, _ in records}
     assert "project_backward_hopper_kernel" in names
     assert ("finish_backward_hopper_kernel" in names) == ("gate" not in options)
 
 
 @pytest.mark.hopper
-@pytest.mark.parametrize(("width", "hidden", "dtype"), [(64, 64, BF16), (64, 128, FP16), (128, 128, BF16)])
+@pytest.mark.parametrize(
+    ("width", "hidden", "dtype"), [(64, 64, BF16), (64, 128, FP16), (128, 128, BF16), (256, 256, BF16)]
+)
 def test_hopper_stages_agree_with_the_portable_ones_far_below_rounding(device, width, hidden, dtype):
     x, weights, mask, dy = draw(208, width, hidden, device, batch=(2,), dtype=dtype)
     t, da = torch.randn(2, hidden, *mask.shape, device=device, dtype=dtype)

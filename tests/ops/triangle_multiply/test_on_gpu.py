@@ -27,6 +27,8 @@ BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
         (130, 128, 64, FP32, "after", "incoming", True),
         (150, 192, 64, BF16, "after", "outgoing", True),
         (150, 256, 256, FP32, "after", "incoming", False),
+        (203, 256, 256, BF16, "after", "outgoing", False),
+        (70, 128, 256, FP16, "after", "incoming", True),
         (60, 320, 192, BF16, "before", "incoming", False),
         (99, 384, 128, FP32, "before", "outgoing", True),
     ],
@@ -41,6 +43,16 @@ def test_hopper_kernels(device, length, width, hidden, dtype, gate, direction, b
         assert all(torch.equal(trinorm.triangle_multiply(x, weights, mask, **options), y) for _ in range(3))
     arithmetic = BF16 if dtype == FP32 else dtype
     assert_as_accurate(y, eager, exact(x, weights, mask, **options), arithmetic=arithmetic)
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(("length", "width", "hidden", "bias"), [(203, 128, 128, False), (70, 64, 128, True)])
+def test_hopper_kernels_in_tf32(device, monkeypatch, length, width, hidden, bias):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+    x, weights, mask = make_case(device, length, width, hidden, leading=(2,), bias=bias)
+    truth = exact(x, weights, mask, add_input=bias)
+    error = relative_error(run_kernels(x, weights, mask, backend="hopper", add_input=bias), truth)
+    assert error < 1.5 * relative_error(definition(x, weights, mask, add_input=bias), truth)
 
 
 @pytest.mark.parametrize("direction", ["outgoing", "incoming"])

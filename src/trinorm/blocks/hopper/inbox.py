@@ -62,8 +62,8 @@ class Inbox:
         return Inbox(self.Source, self.buffers, self.ready, phase, self.worker, self.blocks, self.channel_first)
 
     @gluon.jit
-    def read_block(self, INDEX: gl.constexpr, FIRST_ROW: gl.constexpr = 0):
-        matrix = as_matrix(self.buffers.index(self.worker * self.blocks + INDEX), self.channel_first)
+    def read_block(self, index, FIRST_ROW: gl.constexpr = 0):
+        matrix = as_matrix(self.buffers.index(self.worker * self.blocks + index), self.channel_first)
         return (matrix if matrix.shape[0] == 64 else matrix.slice(FIRST_ROW, 64)).load(BLOCK)
 
     @gluon.jit

@@ -66,6 +66,12 @@ def halves(product):
 
 
 @gluon.jit
+def side_by_side(left, right):
+    """The reverse of `halves`, for two blocks."""
+    return gl.convert_layout(gl.join(left, right).permute((0, 2, 1)).reshape([64, 128]), DOUBLE, assert_trivial=True)
+
+
+@gluon.jit
 def split_blocks(product):
     """A product of 64 or 128 channels, as a tile."""
     if product.shape[1] == 64:

@@ -2,7 +2,7 @@
 
 from trinorm.blocks.hopper.layouts import SWIZZLED, product_layout, rows_layout
 from trinorm.blocks.hopper.tiles import per_channel
-from trinorm.runtime.gluon import gl, gluon, reinterpret, warpgroup_mma, warpgroup_mma_wait
+from trinorm.runtime.gluon import gl, gluon, reinterpret, tma_load, warpgroup_mma, warpgroup_mma_wait
 
 
 @gluon.jit
@@ -11,27 +11,36 @@ def new_sum(ROWS: gl.constexpr, COLUMNS: gl.constexpr, BITS: gl.constexpr = 16):
 
 
 @gluon.jit
+def to_tf32(values):
+    """The tensor cores would truncate, which shrinks every product."""
+    return gl.inline_asm_elementwise("cvt.rna.tf32.f32 $0, $1;", "=r,r", [values], gl.float32, True, 1)
+
+
+@gluon.jit
 def as_operand(values, dtype: gl.constexpr, RESULT: gl.constexpr):
     """The left operand of a product whose result has the layout RESULT. fp32 stands for TF32."""
     if dtype == gl.float32:
-        # The tensor cores would truncate, which shrinks every product.
-        values = gl.inline_asm_elementwise("cvt.rna.tf32.f32 $0, $1;", "=r,r", [values], gl.float32, True, 1)
-        return gl.convert_layout(values, gl.DotOperandLayout(0, RESULT, 1))
+        return gl.convert_layout(to_tf32(values), gl.DotOperandLayout(0, RESULT, 1))
     else:
         return gl.convert_layout(values.to(dtype), gl.DotOperandLayout(0, RESULT, 2), assert_trivial=True)
 
 
 @gluon.jit
-def to_operand(block, dtype: gl.constexpr, RESULT: gl.constexpr):
-    """`as_operand`, for one that is held while other work goes on."""
+def held(block, dtype: gl.constexpr):
+    """Rounded at once, for a block that waits in registers while other work goes on."""
     if dtype != gl.float32:
-        # The assembler would put off the rounding until the product, and hold twice the registers meanwhile.
+        # The assembler would put off the rounding until its use, and hold twice the registers meanwhile.
         # An exclusive or with a zero that it cannot see is put off in its place.
         block = block.to(dtype)
         block = gl.inline_asm_elementwise(
             "{ .reg .b32 z; mov.u32 z, %ctaid.y; xor.b32 $0, $1, z; }", "=r,r", [block], block.dtype, False, 2
         )
-    return as_operand(block, dtype, RESULT)
+    return block
+
+
+@gluon.jit
+def to_operand(block, dtype: gl.constexpr, RESULT: gl.constexpr):
+    return as_operand(held(block, dtype), dtype, RESULT)
 
 
 @gluon.jit
@@ -52,15 +61,25 @@ def start_linear(operands, weights, first):
 
 
 @gluon.jit
+def stream_matrix(Matrix, first_row, weights, ring, ROWS: gl.constexpr, COLUMNS: gl.constexpr):
+    """Feed ROWS × COLUMNS blocks of weights to `streamed_linear`, row by row. Returns the ring's new position."""
+    for index in range(ROWS * COLUMNS):
+        position = [(first_row + index // COLUMNS) * Matrix.block_type.shape[0], index % COLUMNS * 64]
+        tma_load(Matrix, position, ring.claim(Matrix.block_type.nbytes), weights.index(ring.slot))
+        ring = ring.next()
+    return ring
+
+
+@gluon.jit
 def streamed_linear(operands, weights, ring):
     """A worker's product with the ring's next slots of weights, and the ring's new position."""
-    total, previous = new_sum(64, weights.shape[1]), ring
+    total, previous = new_sum(64, weights.shape[1], weights.dtype.primitive_bitwidth), ring
     for index in gl.static_range(len(operands)):
         ring.wait()
         block = weights.index(ring.slot).permute((1, 0))
         total = warpgroup_mma(operands[index], block, total, use_acc=index > 0, is_async=True)
         if index > 0:
-            warpgroup_mma_wait(1, deps=[operands[index - 1]])
+            warpgroup_mma_wait(1, deps=[operands[index - 1] if isinstance(operands[0], gl.tensor) else total])
             previous.release()
         previous, ring = ring, ring.next()
     total = warpgroup_mma_wait(0, deps=[total])

@@ -40,6 +40,31 @@ def normalize(tile, Norm, eps, dtype: gl.constexpr, RESULT: gl.constexpr):
 
 
 @gluon.jit
+def statistics(inbox, eps):
+    """The factor and the addend that standardize the tile in the inbox. A loop takes a quarter of the code."""
+    SHARE: gl.constexpr = 1.0 / (64 * inbox.blocks)
+    # Around the first block's mean, the squares can be summed in one reading with little cancellation.
+    guess = gl.sum(widen(inbox.read_block(0)), axis=1) * (1 / 64)
+    total, squares = gl.zeros_like(guess), gl.zeros_like(guess)
+    for index in range(inbox.blocks):
+        block = widen(inbox.read_block(index)) - guess[:, None]
+        total, squares = total + gl.sum(block, axis=1), squares + gl.sum(block * block, axis=1)
+    rstd = gl.rsqrt((squares - total * total * SHARE) * SHARE + eps)
+    return rstd[:, None], (-(guess + total * SHARE) * rstd)[:, None]
+
+
+@gluon.jit
+def read_standardized(inbox, index, stats):
+    return gl.fma(widen(inbox.read_block(index)), stats[0], stats[1])
+
+
+@gluon.jit
+def read_normalized(inbox, index, stats, Norm):
+    Weight = Norm + index * 64
+    return read_standardized(inbox, index, stats) * per_channel(Weight) + per_channel(Weight + 64 * inbox.blocks)
+
+
+@gluon.jit
 def _nth_block(held, inbox, INDEX: gl.constexpr):
     if len(held) > INDEX:
         block = held[INDEX]

@@ -33,7 +33,7 @@ from trinorm.tuning.tunable import Tunable
 
 # One tile can span this many columns.
 _WIDEST_TILE = 384
-_LONGEST = 1024
+_SHORT, _LONGEST = 512, 1024
 
 
 @dataclass(frozen=True)
@@ -52,8 +52,8 @@ class Config:
 def suits(left: Tensor, right: Tensor, out: Tensor) -> bool:
     """Ours costs less host time than cuBLAS, and keeps up with it on short lengths, or whole tiles in aligned rows."""
     longest = max(*out.shape[1:], left.shape[2])
-    alignment = 8 if longest <= _WIDEST_TILE else 64
-    if longest > _WIDEST_TILE and (out.shape[2] % 256 or longest > _LONGEST):
+    alignment = 8 if longest <= _SHORT else 64
+    if longest > _SHORT and (out.shape[2] % 256 or longest > _LONGEST):
         return False
     return out.stride(2) == 1 and all(
         matrices.numel() > 0

@@ -32,6 +32,16 @@ def run_workers(worker: gl.constexpr, arguments, WORKERS: gl.constexpr, S: gl.co
 
 
 @gluon.jit
+def run_fed_workers(worker: gl.constexpr, feeder: gl.constexpr, arguments, S: gl.constexpr):
+    """Two workers, and one warp that feeds their ring. So both must do every round, even one that is empty for them."""
+    gl.warp_specialize(
+        [(_run, (worker, arguments, 0, S)), (_run, (worker, arguments, 1, S)), (_run, (feeder, arguments, 2, S))],
+        [4, 1],
+        [240, 24],
+    )
+
+
+@gluon.jit
 def locate(tile, rows, tiles_per_row, LENGTH: gl.constexpr = 64):
     """A tile's batch, row and first column. Past the last tile, loads give zeros and stores do nothing."""
     tile, rows, tiles_per_row = tile.to(gl.uint32), gl.cast(rows, gl.uint32), gl.cast(tiles_per_row, gl.uint32)

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from trinorm.blocks.triton.pack import Piece, pack
 from trinorm.ops.triangle_multiply.options import Options
-from trinorm.ops.triangle_multiply.planes import WIDEST_RECOMPUTED_GATE
 from trinorm.runtime.arithmetic import dtype_name
 from trinorm.runtime.plans import Plan, Tensors
 from trinorm.runtime.sizes import round_up
@@ -51,10 +50,6 @@ class Packed(NamedTuple):
     @property
     def gate_width(self) -> int:
         return self.hidden if self.options.gate_before else self.width
-
-    @property
-    def stores_gate(self) -> bool:
-        return self.width > WIDEST_RECOMPUTED_GATE
 
     @property
     def padded(self) -> tuple[int, int, int]:

@@ -6,7 +6,7 @@ from trinorm.blocks.pairs import batched, batched_gradient, batched_mask, batche
 from trinorm.ops.triangle_multiply import blocked, stages
 from trinorm.ops.triangle_multiply.options import Options
 from trinorm.ops.triangle_multiply.packing import Packed, pack_weights
-from trinorm.ops.triangle_multiply.planes import backward_factors, forward_factors
+from trinorm.ops.triangle_multiply.planes import LENGTH_MULTIPLE, backward_factors, forward_factors, inference_multiple
 from trinorm.ops.triangle_multiply.weights import NAMES
 from trinorm.runtime.plans import Plan, Tensors
 
@@ -18,8 +18,10 @@ def forward(plan: Plan, given: Tensors, results: Tensors, options: Options) -> N
     if options.low_memory and not plan.is_training:
         blocked.update(plan, packed, x, mask, scale, y)
         return
-    gates = stages.new_gates(plan, packed, x)
-    _, t = _product(plan, packed, x, mask, gates, results["ab"], results["t"])
+    multiple = LENGTH_MULTIPLE if plan.is_training else inference_multiple(x.shape[1])
+    ab, t = _new_product(plan, packed, x, multiple) if results["t"] is None else (results["ab"], results["t"])
+    gates = stages.new_gates(plan, packed, x, multiple)
+    _fill_product(plan, packed, x, mask, gates, ab, t)
     stages.finish(plan, packed, x, t, gates, scale, y, options.product_scale(x.shape[1]), results["t"] is None)
 
 
@@ -27,21 +29,26 @@ def backward(plan: Plan, given: Tensors, results: Tensors, options: Options) -> 
     dy = batched_gradient(plan, given["grad_y"])
     x, mask, scale, packed = prepare(plan, given, options)
     if options.low_memory:
-        ab, t = _product(plan, packed, x, mask, None, None, None)
+        ab, t = _new_product(plan, packed, x, LENGTH_MULTIPLE)
+        _fill_product(plan, packed, x, mask, None, ab, t)
     else:
         # A hook on saved tensors may have changed their layout.
         ab, t = plan.dense(given["ab"]), plan.dense(given["t"])
     a, b = ab.chunk(2)
-    dt, d_side = (stages.new_planes(plan, packed, packed.hidden, x) for _ in range(2))
+    dt = stages.new_planes(plan, packed, packed.hidden, x)
     dx = plan.new(x.shape, x.dtype) if results["x"] is None else results["x"].view(x.shape)
     dz = dx if x.dtype == options.dtype else plan.new(x.shape, options.dtype)
     totals = {name: results[name] for name in NAMES if results[name] is not None}
 
+    def gradient_of(side: str) -> Tensor:
+        planes = stages.new_planes(plan, packed, packed.hidden, x)
+        stages.multiply(
+            plan, options, *backward_factors(dt, b if side == "left" else a, side, options.incoming), planes
+        )
+        return planes
+
     stages.finish_backward(plan, packed, x, t, dy, scale, dt, dz, options.product_scale(x.shape[1]), totals)
-    stages.multiply(plan, options, *backward_factors(dt, b, "left", options.incoming), d_side)
-    stages.project_backward(plan, packed, x, mask, d_side, "left", dz, totals)
-    stages.multiply(plan, options, *backward_factors(dt, a, "right", options.incoming), d_side)
-    stages.project_backward(plan, packed, x, mask, d_side, "right", dz, totals, dx, dy if options.add_input else None)
+    stages.project_backward(plan, packed, x, mask, gradient_of, dz, dx, dy if options.add_input else None, totals)
 
 
 def prepare(plan: Plan, given: Tensors, options: Options) -> tuple[Tensor, Tensor | None, Tensor | None, Packed]:
@@ -60,20 +67,14 @@ def output(plan: Plan, given: Tensors, results: Tensors, x: Tensor) -> Tensor:
     return x
 
 
-def _product(
-    plan: Plan,
-    packed: Packed,
-    x: Tensor,
-    mask: Tensor | None,
-    gates: Tensor | None,
-    ab: Tensor | None,
-    t: Tensor | None,
-) -> tuple[Tensor, Tensor]:
-    """Fills `ab` and `t`, or new planes in their place."""
-    options = packed.options
-    ab = stages.new_planes(plan, packed, 2 * packed.hidden, x) if ab is None else ab
-    t = stages.new_planes(plan, packed, packed.hidden, x) if t is None else t
-    a, b = ab.chunk(2)
+def _new_product(plan: Plan, packed: Packed, x: Tensor, multiple: int) -> tuple[Tensor, Tensor]:
+    ab, t = (stages.new_planes(plan, packed, count * packed.hidden, x, multiple) for count in (2, 1))
+    return ab, t
+
+
+def _fill_product(
+    plan: Plan, packed: Packed, x: Tensor, mask: Tensor | None, gates: Tensor | None, ab: Tensor, t: Tensor
+) -> None:
+    options, (a, b) = packed.options, ab.chunk(2)
     stages.project(plan, packed, x, mask, ab, gates, "both")
     stages.multiply(plan, options, *forward_factors(a, b, options.incoming), t, options.product_scale(x.shape[1]))
-    return ab, t

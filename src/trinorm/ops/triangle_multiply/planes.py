@@ -10,12 +10,17 @@ from trinorm.runtime.sizes import round_up
 
 # Of I and J. Unpadded, N = 1001 costs cuBLAS six times as much.
 LENGTH_MULTIPLE = 16
-# Up to this width the last stage computes the output gate from x. Above it, the first stage stores the gate.
+# Up to this width any last stage computes the output gate from x. Above it, the first stage may store the gate.
 WIDEST_RECOMPUTED_GATE = 128
 
 
-def planes_shape(channels: int, pairs_shape: Sequence[int]) -> tuple[int, ...]:
-    rows, columns = (round_up(size, LENGTH_MULTIPLE) for size in pairs_shape[-3:-1])
+def inference_multiple(length: int) -> int:
+    """At some odd multiples of 16, cuBLAS is a fifth slower. Planes that are kept must have their released shapes."""
+    return LENGTH_MULTIPLE * (2 if length > 512 else 1)
+
+
+def planes_shape(channels: int, pairs_shape: Sequence[int], multiple: int = LENGTH_MULTIPLE) -> tuple[int, ...]:
+    rows, columns = (round_up(size, multiple) for size in pairs_shape[-3:-1])
     return channels, math.prod(pairs_shape[:-3]), rows, columns
 
 

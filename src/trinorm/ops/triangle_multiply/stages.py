@@ -4,12 +4,14 @@
     multiply           a, b -> t, and in the backward pass dt -> da or db
     finish             t -> y: norm, output gate and projection
     finish_backward    dy -> dt, and the output gate's part of dz, the gradient of the normalized input
-    project_backward   da or db -> more of dz; the second call takes dz through the input norm to dx
+    project_backward   da and db -> the rest of dz, and through the input norm dx
 
-Taking one side at a time lets `da` and `db` share a buffer, and lets a side's weight gradients fit in registers.
+*Resident* kernels keep their maps in shared memory, and their maps' gradients in registers. Where those do not fit,
+*streamed* ones read the maps from L2 for each tile, and store operands from which cuBLAS sums the gradients.
 """
 
 import importlib
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -19,21 +21,18 @@ from trinorm.blocks import product
 from trinorm.blocks.pairs import is_aligned
 from trinorm.ops.triangle_multiply.options import Options
 from trinorm.ops.triangle_multiply.packing import Packed
-from trinorm.ops.triangle_multiply.planes import planes_shape
+from trinorm.ops.triangle_multiply.planes import LENGTH_MULTIPLE, WIDEST_RECOMPUTED_GATE, planes_shape
 from trinorm.runtime.plans import Plan, Tensors
 
 _WIDEST = 1024
-# Those at which registers hold the weights' gradients.
-_HOPPER_BACKWARD_WIDTHS = ((64, 64), (64, 128), (128, 128))
-# Of shared memory, for the portable kernels that do the same.
-_RESIDENT_BYTES = 160 << 10
+_HOPPER_RESIDENT_WIDTHS = ((64, 64), (64, 128), (128, 128))
+# Of shared memory, for the portable kernels.
+_RESIDENT_BYTES_PER_CHANNEL = 1280
 
 
 def require_arithmetic(plan: Plan, options: Options, *dtypes: torch.dtype) -> None:
     plan.require(torch.float64 not in (options.dtype, *dtypes), "its kernels do not compute in float64")
-    plan.require(
-        plan.backend != "hopper" or options.dtype.itemsize == 2, "its kernels need bfloat16 or float16 arithmetic"
-    )
+    plan.require(plan.backend != "hopper" or options.arithmetic != "ieee", "its kernels need 16-bit or TF32 arithmetic")
 
 
 def require_kernels(plan: Plan, x: Tensor, hidden: int, options: Options) -> None:
@@ -46,20 +45,23 @@ def require_kernels(plan: Plan, x: Tensor, hidden: int, options: Options) -> Non
         plan.require(is_aligned(x), "x's rows do not start at multiples of 16 bytes")
 
 
-def new_planes(plan: Plan, packed: Packed, channels: int, x: Tensor) -> Tensor:
-    return plan.new(planes_shape(channels, x.shape), packed.options.dtype)
+def new_planes(plan: Plan, packed: Packed, channels: int, x: Tensor, multiple: int = LENGTH_MULTIPLE) -> Tensor:
+    return plan.new(planes_shape(channels, x.shape, multiple), packed.options.dtype)
 
 
-def new_gates(plan: Plan, packed: Packed, x: Tensor) -> Tensor | None:
+def new_gates(plan: Plan, packed: Packed, x: Tensor, multiple: int = LENGTH_MULTIPLE) -> Tensor | None:
     """Planes for the output gate, where `project` stores it for `finish`."""
-    return new_planes(plan, packed, packed.gate_width, x) if packed.stores_gate else None
+    # Hopper's first stage is bound by its products, and its streamed last stage has time for one more.
+    streams = plan.backend == "hopper" and x.dtype == packed.options.dtype and not packed.options.gate_before
+    widest = 256 if streams else WIDEST_RECOMPUTED_GATE
+    return new_planes(plan, packed, packed.gate_width, x, multiple) if packed.width > widest else None
 
 
 def project(
     plan: Plan, packed: Packed, x: Tensor, mask: Tensor | None, planes: Tensor, gates: Tensor | None, side: str
 ) -> None:
     """Write `a` ("left"), `b` ("right") or `a` then `b` ("both") to `planes`, with zeros in the padding."""
-    _forward_kernel(plan, packed, "project")(plan, packed, x, mask, planes, gates, side)
+    _kernel(plan.backend, "project", _is_forward_resident(plan, packed))(plan, packed, x, mask, planes, gates, side)
 
 
 def multiply(plan: Plan, options: Options, left: Tensor, right: Tensor, out: Tensor, factor: float = 1.0) -> None:
@@ -83,7 +85,11 @@ def finish(
 
     With `spends_t`, it must directly follow the product that filled all of `t`, and leaves `t` undefined.
     """
-    _forward_kernel(plan, packed, "finish")(plan, packed, x, t, gates, scale, y, factor, spends_t)
+    if plan.backend == "hopper" and gates is not None:
+        kernel = _kernel("hopper", "finish_wide")
+    else:
+        kernel = _kernel(plan.backend, "finish", _is_forward_resident(plan, packed))
+    kernel(plan, packed, x, t, gates, scale, y, factor, spends_t)
 
 
 def finish_backward(
@@ -102,7 +108,9 @@ def finish_backward(
 
     `t` was multiplied by `factor`, and `dt` is the gradient of the sum before that.
     """
-    _backward_kernel(plan, packed, "finish_backward")(plan, packed, x, t, dy, scale, dt, dz, factor, totals)
+    # Models put the gate after the output projection, so only that form has fused kernels.
+    backend, is_resident = _backward_form(plan, packed, x, fuses=not packed.options.gate_before)
+    _kernel(backend, "finish_backward", is_resident)(plan, packed, x, t, dy, scale, dt, dz, factor, totals)
 
 
 def project_backward(
@@ -110,37 +118,44 @@ def project_backward(
     packed: Packed,
     x: Tensor,
     mask: Tensor | None,
-    planes: Tensor,
-    side: str,
+    gradient_of: Callable[[str], Tensor],
     dz: Tensor,
+    dx: Tensor,
+    residual: Tensor | None,
     totals: Tensors,
-    dx: Tensor | None = None,
-    residual: Tensor | None = None,
 ) -> None:
-    """Add to `dz` what comes from one side's gradient, `planes`.
+    """Write x's gradient plus `residual` to the dense `dx`. That may be `dz`, which is used up.
 
-    For the second side, pass a dense `dx`, which may be `dz`. It gets x's gradient plus `residual`, `dz` is used up,
-    and the totals include the input norm's.
+    `gradient_of` plans a side's gradient and returns its planes. It is called as late as possible, to save memory.
     """
-    totals = {name: total for name, total in totals.items() if dx is not None or not name.startswith("norm_in")}
-    kernel = _backward_kernel(plan, packed, "project_backward")
-    kernel(plan, packed, x, mask, planes, side, dz, residual, dx, totals)
+    backend, is_resident = _backward_form(plan, packed, x, fuses=True)
+    kernel = _kernel(backend, "project_backward", is_resident)
+    if is_resident:
+        # One side's weight gradients fill the registers.
+        of_maps = {name: total for name, total in totals.items() if not name.startswith("norm_in")}
+        kernel(plan, packed, x, mask, gradient_of("left"), "left", dz, None, None, of_maps)
+        kernel(plan, packed, x, mask, gradient_of("right"), "right", dz, residual, dx, totals)
+    else:
+        kernel(plan, packed, x, mask, (gradient_of("left"), gradient_of("right")), dz, residual, dx, totals)
 
 
-def _backward_kernel(plan: Plan, packed: Packed, stage: str) -> Any:
-    # Models put the gate after the output projection, and only that form's finish is one kernel.
-    is_usual = stage != "finish_backward" or not packed.options.gate_before
-    if is_usual and plan.backend == "hopper" and (packed.width, packed.hidden) in _HOPPER_BACKWARD_WIDTHS:
-        return _kernel("hopper", stage)
-    is_narrow = packed.padded[0] == packed.padded[1] <= 128 and packed.options.dtype.itemsize == 2
-    if is_usual and is_narrow and plan.facts.shared_memory >= _RESIDENT_BYTES and not plan.facts.is_amd:
-        return _kernel("triton", stage)
-    return getattr(importlib.import_module("trinorm.ops.triangle_multiply.triton.streamed.stages"), stage)
+def _is_forward_resident(plan: Plan, packed: Packed) -> bool:
+    return plan.backend != "hopper" or (max(packed.width, packed.hidden) <= 128 and packed.options.dtype.itemsize == 2)
 
 
-def _forward_kernel(plan: Plan, packed: Packed, stage: str) -> Any:
-    return _kernel(plan.backend, f"{stage}_wide" if plan.backend == "hopper" and packed.stores_gate else stage)
+def _backward_form(plan: Plan, packed: Packed, x: Tensor, *, fuses: bool) -> tuple[str, bool]:
+    """The back end of a stage's kernels, and whether they are resident."""
+    options, (width, hidden, _), facts = packed.options, packed.padded, plan.facts
+    if not fuses or options.dtype.itemsize != 2:
+        return "triton", False
+    if plan.backend == "hopper" and (width, hidden) in _HOPPER_RESIDENT_WIDTHS:
+        return "hopper", True
+    if plan.backend == "hopper" and width == hidden == 256 and x.dtype == options.dtype == options.out_dtype:
+        return "hopper", False
+    widest = 0 if facts.is_amd else min(128, facts.shared_memory // _RESIDENT_BYTES_PER_CHANNEL)
+    return "triton", width == hidden <= widest
 
 
-def _kernel(backend: str, name: str) -> Any:
-    return importlib.import_module(f"trinorm.ops.triangle_multiply.{backend}.{name}").launch
+def _kernel(backend: str, stage: str, is_resident: bool = True) -> Any:
+    module = f"trinorm.ops.triangle_multiply.{backend}.{stage}{'' if is_resident else '_streamed'}"
+    return importlib.import_module(module).launch

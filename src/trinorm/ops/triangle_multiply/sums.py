@@ -14,10 +14,10 @@ from trinorm.runtime.plans import Plan, Tensors
 Parts = Mapping[str, tuple[int, ...]]
 
 
-def parts_of(packed: Packed, layer: str, norm: str) -> Parts:
-    """A map's and its gate's matrices, the weight and bias of their norm, and their biases if any map has one."""
+def parts_of(packed: Packed, layer: str, norm: str | None = None) -> Parts:
+    """A map's and its gate's matrices, the weight and bias of any norm, and their biases if any map has one."""
     maps, shapes = (layer, f"{layer}_gate"), weight_shapes(*packed.padded[:2], packed.options.gate_before)
-    names = [*(f"{name}_weight" for name in (*maps, norm)), f"{norm}_bias"]
+    names = [f"{name}_weight" for name in maps] + ([f"{norm}_weight", f"{norm}_bias"] if norm else [])
     return {name: shapes[name] for name in names + [f"{name}_bias" for name in maps if packed.has_bias]}
 
 
@@ -32,3 +32,12 @@ def split(shares: Tensor, parts: Parts) -> dict[str, Tensor]:
 
 def add_up(plan: Plan, shares: Mapping[str, Tensor], totals: Tensors) -> None:
     add_shares(plan, [(each, totals.get(name)) for name, each in shares.items()])
+
+
+def wants_norm(norm: str, totals: Tensors) -> bool:
+    return f"{norm}_weight" in totals or f"{norm}_bias" in totals
+
+
+def add_up_norm(plan: Plan, norm: str, shares: Tensor, totals: Tensors) -> None:
+    """Each share is one of the weight's gradient, then one of the bias's."""
+    add_up(plan, {f"{norm}_weight": shares[:, 0], f"{norm}_bias": shares[:, 1]}, totals)

@@ -13,6 +13,7 @@ from trinorm.blocks.hopper.scale import scale_form
 from trinorm.blocks.triton.tiles import named_strides
 from trinorm.ops.triangle_multiply.packing import SIDES, Key, Packed
 from trinorm.ops.triangle_multiply.sums import Parts, add_up, length_of, split
+from trinorm.runtime.arithmetic import operand_dtype
 from trinorm.runtime.device import DeviceFacts
 from trinorm.runtime.gluon import Blocks
 from trinorm.runtime.plans import Plan, Tensors
@@ -48,10 +49,14 @@ def block_size(dtype: str) -> int:
     return 2 if dtype == "float32" else 1
 
 
+def operand_size(key: Key) -> int:
+    return operand_dtype(key.arithmetic).itemsize // 2
+
+
 def weight_slots(key: Key, config: ProjectConfig, facts: DeviceFacts) -> int:
     """How many double blocks of weights fit beside the two workers' buffers."""
-    x_blocks = key.width // 64 * block_size(key.dtype) // config.parts
-    return (facts.shared_memory // BLOCK_BYTES - 2 * config.runs * (x_blocks + config.staging)) // 2
+    x_blocks, size = key.width // 64 * block_size(key.dtype) // config.parts, operand_size(key)
+    return (facts.shared_memory // BLOCK_BYTES - 2 * config.runs * (x_blocks + config.staging * size)) // (2 * size)
 
 
 def finish_fits(key: Key, config: FinishConfig, weights: int, tile: int, facts: DeviceFacts) -> bool:

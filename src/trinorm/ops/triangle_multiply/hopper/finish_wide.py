@@ -19,6 +19,7 @@ from trinorm.ops.triangle_multiply.hopper.configs import (
     finish_constants,
     finish_fits,
     finish_settings,
+    operand_size,
     plane_blocks,
 )
 from trinorm.ops.triangle_multiply.hopper.planes import PLANES
@@ -49,7 +50,9 @@ class WideFinishShape(Constants):
 
 def candidates(key: Key, facts: DeviceFacts) -> list[FinishConfig]:
     width, hidden = key.width // 64, key.hidden // 64
-    configs = [FinishConfig(1, workers, staging) for workers in (2, 1) for staging in (2, 1) if hidden <= 4]
+    configs = [FinishConfig(1, workers, staging) for workers in (2, 1) for staging in (2, 1)]
+    if hidden > 4 or operand_size(key) > 1:
+        return []
     tile = hidden + (hidden if key.gate_before else 1)
     return [config for config in configs if finish_fits(key, config, width * hidden, tile, facts)]
 

@@ -1,8 +1,8 @@
 """What the triangle's kernels alone share: channel-first planes, and maps of values packed beside their gates."""
 
-from trinorm.blocks.hopper.activations import sigmoid, tanh
-from trinorm.blocks.hopper.layouts import halves, indices
-from trinorm.blocks.hopper.linear import with_bias
+from trinorm.blocks.hopper.activations import exact_sigmoid, sigmoid, tanh
+from trinorm.blocks.hopper.layouts import DOUBLE, halves, indices, side_by_side
+from trinorm.blocks.hopper.linear import streamed_linear, to_tf32, with_bias
 from trinorm.runtime.gluon import gl, gluon
 
 # For the CHANNEL_FIRST parameters.
@@ -22,11 +22,36 @@ def planes_vector_layout(width):
 
 
 @gluon.jit
-def gated_values(total, Biases, mask, HAS_BIAS: gl.constexpr):
+def opening_of(halved_gate, dtype: gl.constexpr):
+    """The gate's sigmoid, as exact as this arithmetic needs it."""
+    return exact_sigmoid(2 * halved_gate) if dtype == gl.float32 else 0.5 * tanh(halved_gate) + 0.5
+
+
+@gluon.jit
+def streamed_openings(z, weights, ring, Biases, FACTOR: gl.constexpr, dtype: gl.constexpr, S: gl.constexpr):
+    """The output gate's one or two groups of 128 channels, and the ring's new position. FACTOR halves the gate."""
+    KEPT: gl.constexpr = gl.float32 if dtype == gl.float32 else gl.float16
+    # Without a loop, the assembler would put off each sigmoid until its use, and spill meanwhile.
+    first, last = gl.zeros([64, 128], KEPT, DOUBLE), gl.zeros([64, 128], KEPT, DOUBLE)
+    for group in range((len(z) + 1) // 2):
+        total, ring = streamed_linear(z, weights, ring)
+        left, right = halves(total)
+        left = with_bias(left, Biases + group * 128, S.has_bias)
+        right = with_bias(right, Biases + group * 128 + 64, S.has_bias)
+        first, last = last, opening_of(FACTOR * side_by_side(left, right), dtype).to(KEPT)
+    return first if len(z) > 2 else last, last, ring
+
+
+@gluon.jit
+def gated_values(total, Biases, mask, dtype: gl.constexpr, HAS_BIAS: gl.constexpr):
     """From the halved product with 64 rows of values and their 64 rows of gates."""
     value, gate = halves(total)
     mask = mask.to(gl.float32)[:, None]
-    return with_bias(value, Biases, HAS_BIAS) * (tanh(with_bias(gate, Biases + 64, HAS_BIAS)) * mask + mask)
+    value, gate = with_bias(value, Biases, HAS_BIAS), with_bias(gate, Biases + 64, HAS_BIAS)
+    if dtype == gl.float32:
+        return to_tf32(value * opening_of(gate, dtype) * (2 * mask))
+    else:
+        return (value * (tanh(gate) * mask + mask)).to(dtype)
 
 
 @gluon.jit

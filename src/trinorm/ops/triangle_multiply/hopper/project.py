@@ -123,7 +123,7 @@ def project_worker(arguments, WORKER: gl.constexpr, S: gl.constexpr):
             for run in gl.static_range(S.runs):
                 total = warpgroup_mma_wait((S.runs - 1 - run) * S.x_blocks, deps=[started[run]])
                 Biases = Vectors + S.bias_offset + (S.first_group + group) * 128
-                results = results + (gated_values(total, Biases, masks[run], S.has_bias).to(Planes.dtype),)
+                results = results + (gated_values(total, Biases, masks[run], Planes.dtype, S.has_bias),)
             buffer = planes.buffer(group % S.staging)
             wait_for_staging(S.staging - 1)
             for run in gl.static_range(S.runs):

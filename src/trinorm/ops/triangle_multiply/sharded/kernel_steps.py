@@ -34,5 +34,5 @@ def project_backward(plan: Plan, given: Tensors, results: Tensors, step: Step) -
     residual = batched_gradient(plan, given["grad_y"]) if step.options.add_input else None
     x, mask, _, packed = prepare(plan, given, step.options)
     dz, dx = given["dz"].view(x.shape), results["x"].view(x.shape)
-    stages.project_backward(plan, packed, x, mask, given["da"], "left", dz, results)
-    stages.project_backward(plan, packed, x, mask, given["db"], "right", dz, results, dx, residual)
+    d_sides = {"left": given["da"], "right": given["db"]}
+    stages.project_backward(plan, packed, x, mask, d_sides.__getitem__, dz, dx, residual, results)

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from trinorm.blocks.triton.linear import add_linear, sigmoid, start_sum, to_operand
-from trinorm.blocks.triton.norm import CHUNK, WHOLE, normalize_chunk, normalize_whole, statistics
+from trinorm.blocks.triton.norm import CHUNK, WHOLE, affine, normalize_chunk, normalize_whole, standardize, statistics
 from trinorm.blocks.triton.tiles import load_channels, locate, named_strides, scale_settings, scaled, store_channels
 from trinorm.ops.triangle_multiply.packing import Key, Packed
 from trinorm.ops.triangle_multiply.triton.tiles import find_vectors, forward_candidates, stage_settings
@@ -79,6 +79,9 @@ def finish_kernel(
     T += position
     in_scale = batch * scale_batch + row * scale_row + column * scale_column
 
+    if PADDED_H <= WHOLE:
+        # Loaded first, so that it arrives together with x.
+        t = load_channels(T, plane_size, stored, tl.arange(0, PADDED_H), H)
     if PADDED_C <= WHOLE:
         z = to_operand(normalize_whole(X, 1, inside, NormIn, eps, C, PADDED_C), dtype, PRECISION)
         TileGates = T  # unused
@@ -87,7 +90,7 @@ def finish_kernel(
         TileGates = Gates + position
 
     if PADDED_H <= WHOLE:
-        u = normalize_whole(T, plane_size, stored, NormOut, t_eps, H, PADDED_H)
+        u = affine(standardize(t, t_eps, H)[0], NormOut, tl.arange(0, PADDED_H), PADDED_H)
         if GATE_BEFORE:
             u *= output_gate(
                 z, TileGates, plane_size, stored, Inputs, Biases, tl.arange(0, PADDED_H),

@@ -1,7 +1,8 @@
 """What the two portable backward kernels for equal widths up to 128 have in common.
 
-A program keeps two maps in shared memory and their gradients in registers, and sweeps over tiles. So a stage moves
-nothing but its inputs and results. Products have channels as rows, where the tensor cores need at least 64.
+A program keeps two maps in shared memory and their gradients in registers, and sweeps over tiles. Products have
+channels as rows, where the tensor cores need at least 64. A sum across warps would stall the whole multiprocessor, so
+the norms' backward and the product's norm are kernels of their own.
 """
 
 from collections.abc import Sequence
@@ -29,7 +30,7 @@ class Config:
 
 def candidates(key: Key, facts: DeviceFacts) -> list[Config]:
     # Ampere's products stage more of their operands, which leaves no room for a second tile.
-    return [Config(32, 1)] if 0 < facts.capability < 90 else [Config(32, 2), Config(32, 1)]
+    return [Config(32, 1)] if 0 < facts.capability < 90 else [Config(32, 3), Config(32, 2), Config(64, 2)]
 
 
 def launch_resident(
@@ -56,6 +57,21 @@ def launch_resident(
     plan.launch(kernel, (programs,), x, planes, packed.inputs, packed.vectors, *pointers, sums, **settings)
     if sums is not None:
         add_up(plan, split(sums, parts), totals)
+
+
+@triton.jit
+def find_tile(tile, rows, padded_columns, BLOCK_PAIRS: tl.constexpr):
+    """Its batch, row and first column."""
+    tile, across = tl.cast(tile, tl.uint32), tl.cdiv(padded_columns, BLOCK_PAIRS).to(tl.uint32)
+    line, rows = tile // across, tl.cast(rows, tl.uint32)
+    return (line // rows).to(tl.int64), (line % rows).to(tl.int64), (tile % across).to(tl.int32) * BLOCK_PAIRS
+
+
+@triton.jit
+def pairs_of(place, batch_step, row_step, column_step, BLOCK_PAIRS: tl.constexpr):
+    """Their offsets. The part that is a vector is the same for all tiles, so it is computed only once."""
+    start = place[0] * batch_step + place[1] * row_step + place[2].to(tl.int64) * column_step
+    return start + tl.arange(0, BLOCK_PAIRS).to(tl.int64) * column_step
 
 
 @triton.jit

@@ -78,10 +78,12 @@ def value_row(side, channel, PADDED_H: tl.constexpr):
 
 
 @triton.jit
-def masked(gradient, Mask, offset, inside):
-    mask = inside.to(tl.float32) if Mask is None else tl.load(Mask + offset, inside, 0).to(tl.float32)
-    # A masked pair's gradient can overflow fp16, and then a product with zero would not be zero.
-    return tl.where(mask[:, None] == 0, 0.0, gradient * mask[:, None])
+def masked(gradient, mask, dtype: tl.constexpr):
+    gradient *= mask[:, None]
+    if dtype == tl.float16:
+        # A masked pair's gradient can overflow, and then its product with zero is not zero.
+        gradient = tl.where(mask[:, None] == 0, 0.0, gradient)
+    return gradient
 
 
 @triton.jit

@@ -1,1 +1,1 @@
-"""The backward stages for any width and arithmetic: each step is a kernel, and its results pass through memory."""
+"""Steps of the backward stages for any width and arithmetic. Each is a kernel, whose results pass through memory."""

@@ -10,14 +10,13 @@ from torch import Tensor
 from trinorm.blocks.triton.linear import dot_precision
 from trinorm.blocks.triton.tiles import load_channels, store_channels
 from trinorm.ops.triangle_multiply.planes import LENGTH_MULTIPLE
-from trinorm.runtime.device import DeviceFacts
 from trinorm.runtime.plans import Plan
 from trinorm.runtime.sizes import ceil_div, next_power_of_two, round_up
 
 # The operands take as many bytes as x, within these limits. Small blocks leave the card idle.
 OPERAND_BYTES = (256 << 20, 1 << 30)
 # Every tile divides it. So it does the number of slots, except in a shard, whose rows are not padded.
-_SLOTS_MULTIPLE = LENGTH_MULTIPLE**2
+SLOTS_MULTIPLE = LENGTH_MULTIPLE**2
 SIZES = ["rows", "columns", "factor_batch", "factor_row", "factor_column"]
 
 
@@ -48,18 +47,20 @@ class Block:
 
     @classmethod
     def of_all(cls, plan: Plan, arithmetic: str, x: Tensor, padded: Tensor) -> "Block":
-        return cls(plan, arithmetic, x, padded, 0, round_up(padded[0].numel(), _SLOTS_MULTIPLE))
+        return cls(plan, arithmetic, x, padded, 0, round_up(padded[0].numel(), SLOTS_MULTIPLE))
 
     def settings(self) -> dict[str, Any]:
         sizes = (self.first, *self.x.shape[1:3], *self.padded.shape[2:])
         named = dict(zip(("first", "rows", "columns", "padded_rows", "padded_columns"), sizes, strict=True))
-        end = self.padded[0].numel() if self.padded[0].numel() % _SLOTS_MULTIPLE else None
+        end = self.padded[0].numel() if self.padded[0].numel() % SLOTS_MULTIPLE else None
         return named | {"end": end, "PRECISION": dot_precision(self.arithmetic, self.plan.facts)}
 
     def split(self, bytes_per_slot: int) -> list["Block"]:
         """The first is the longest."""
         budget = min(max(self.x.nbytes, OPERAND_BYTES[0]), OPERAND_BYTES[1])
-        most = round_up(ceil_div(self.length, ceil_div(self.length * bytes_per_slot, budget)), _SLOTS_MULTIPLE)
+        most, wave = ceil_div(budget, bytes_per_slot), self.plan.facts.sm_count * SLOTS_MULTIPLE
+        # Whole waves of tiles leave no multiprocessor idle at a block's end.
+        most = round_up(most, SLOTS_MULTIPLE) if most < wave or most >= self.length else most // wave * wave
         return [
             Block(self.plan, self.arithmetic, self.x, self.padded, first, min(most, self.length - first))
             for first in range(0, self.length, most)
@@ -72,31 +73,18 @@ class NormKey:
     is_planes: bool
 
 
-@dataclass(frozen=True)
-class NormConfig:
-    slots: int
-    warps: int
-
-
 def norm_key(view: View) -> NormKey:
     return NormKey(max(next_power_of_two(view.width), 64), len(view.strides) == 1)
-
-
-def norm_candidates(key: NormKey, facts: DeviceFacts) -> list[NormConfig]:
-    """A tile has all the channels of its slots. In planes, longer runs of slots load better."""
-    if not facts.is_gpu:
-        return [NormConfig(_SLOTS_MULTIPLE, 4)]
-    tiles = ((8192, 8), (8192, 4), (16384, 8)) if key.is_planes else ((4096, 4), (2048, 4), (4096, 8))
-    return [NormConfig(values // key.span, warps) for values, warps in tiles]
 
 
 @triton.jit
 def find_slots(start, end, rows, columns, padded_rows, padded_columns, BLOCK: tl.constexpr):
     """A *tile*: the slots from `start` on, their batch, row and column, which are pairs, and which exist at all."""
-    # Division is slow in 64 bits, so only the start has them.
-    column = (start % padded_columns).to(tl.int32) + tl.arange(0, BLOCK)
-    line = (start // padded_columns).to(tl.int32) + column // padded_columns
-    batch, row, column = line // padded_rows, line % padded_rows, column % padded_columns
+    # Runs of 16 slots lie in one row. Counted in runs, the divisions fit 32 bits, and a thread's slots share them.
+    own = tl.arange(0, BLOCK) + (0 if BLOCK >= 16 else (start & 15).to(tl.int32))
+    run, runs = ((start >> 4).to(tl.int32) + (own >> 4)).to(tl.uint32), (padded_columns >> 4).to(tl.uint32)
+    line, lines = run // runs, tl.cast(padded_rows, tl.uint32)
+    batch, row, column = line // lines, (line % lines).to(tl.int32), (run % runs).to(tl.int32) * 16 + (own & 15)
     slot = start + tl.arange(0, BLOCK)
     stored = tl.full([BLOCK], 1, tl.int1) if end is None else slot < end
     inside = (row < rows) & (column < columns) & stored
