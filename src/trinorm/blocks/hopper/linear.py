@@ -108,6 +108,8 @@ def hidden_zero(tile):
 @gluon.jit
 def anew(buffer, zero):
     """The same buffer. Otherwise the products' eighty address descriptors are made before the loop, and spill."""
+    # Triton 3.9 would make them all at the first product, but cannot move them above this copy.
+    zero = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [zero], gl.int32, False, 1)
     return reinterpret(buffer, buffer.dtype, [1, buffer.shape[0], buffer.shape[1]], SWIZZLED).index(zero)
 
 
