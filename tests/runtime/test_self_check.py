@@ -11,6 +11,7 @@ from trinorm.runtime import rehearsal, self_check
 from trinorm.runtime.backend import KernelUnavailable
 from trinorm.runtime.cache import forget_plans
 from trinorm.runtime.device import device_facts
+from trinorm.runtime.internals import on_fresh_thread
 from trinorm.runtime.op import tie
 from trinorm.runtime.plans import Plan
 from trinorm.runtime.rehearsal import Rehearsal, draw, evaluate
@@ -55,3 +56,17 @@ def test_an_unknown_triton_is_used_only_if_it_passes(operation, device, monkeypa
     monkeypatch.setattr("trinorm.runtime.route._warnings", {})
     with pytest.warns(RuntimeWarning, match="self-check"):
         assert backends() == ["triton", "triton"]
+
+
+def test_it_differentiates_on_its_own_thread(device):
+    """A backward pass waits for the check on autograd's thread, so work that the check sent there would never run."""
+    uses_threads = []
+
+    def reference(inputs, options):
+        if inputs["x"].requires_grad:
+            uses_threads.append(torch.autograd.is_multithreading_enabled())
+        return {"y": 2 * inputs["x"]}
+
+    rehearsed = Rehearsal(dataclasses.replace(DOUBLE, reference=reference), cases(None, None)[0], True)
+    on_fresh_thread(lambda: rehearsed.expected(rehearsed.call(device)), device)
+    assert uses_threads == [False]

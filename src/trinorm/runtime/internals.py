@@ -143,8 +143,11 @@ def with_autograd(function: Callable[[], Result], device: torch.device) -> Resul
     """Call with autograd on, even inside a custom operator, which runs below it."""
     if _exclude_dispatch_key is None or any(key is None for key in _AUTOGRAD_KEYS):
         return on_fresh_thread(function, device)
+    has_threads = torch.autograd.is_multithreading_enabled()
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
+        # That also turned autograd's threads on, which `on_fresh_thread` must not wait for.
+        stack.enter_context(torch.autograd.set_multithreading_enabled(has_threads))
         for key in _AUTOGRAD_KEYS:
             stack.enter_context(_exclude_dispatch_key(key, False))
         stack.enter_context(torch.enable_grad())
