@@ -63,6 +63,8 @@ class Plan:
         # A planner with many short launches names the weight that tells one layer from another. It then trades memory
         # for the host's time, and each layer gets a CUDA graph.
         self.graph_owner: Tensor | None = None
+        # Buffers that several stages need, from whichever comes first.
+        self.common: dict[str, Tensor] = {}
         self._steps: list[Launch | Function] = []
         self._last_steps: list[Function] = []
         self._buffers: list[Any] = [None if tensor is None else stand_in(tensor) for tensor in call.given.values()]

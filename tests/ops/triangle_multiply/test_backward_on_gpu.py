@@ -135,7 +135,7 @@ def test_peak_memory(device, monkeypatch, backend, memory):
     y = trinorm.triangle_multiply(x, weights, mask, memory=memory)
     assert (torch.cuda.memory_allocated() - start - y.nbytes) / x.nbytes < (0.05 if memory else 3.05)
     y.backward(dy)
-    assert (torch.cuda.max_memory_allocated() - start) / x.nbytes < 7.2
+    assert (torch.cuda.max_memory_allocated() - start) / x.nbytes < (8.2 if backend == "triton" else 7.2)
 
 
 @pytest.mark.parametrize("backend", ["auto", "triton"])

@@ -129,14 +129,7 @@ def project_backward(
     `gradient_of` plans a side's gradient and returns its planes. It is called as late as possible, to save memory.
     """
     backend, is_resident = _backward_form(plan, packed, x, fuses=True)
-    kernel = _kernel(backend, "project_backward", is_resident)
-    if is_resident:
-        # One side's weight gradients fill the registers.
-        of_maps = {name: total for name, total in totals.items() if not name.startswith("norm_in")}
-        kernel(plan, packed, x, mask, gradient_of("left"), "left", dz, None, None, of_maps)
-        kernel(plan, packed, x, mask, gradient_of("right"), "right", dz, residual, dx, totals)
-    else:
-        kernel(plan, packed, x, mask, (gradient_of("left"), gradient_of("right")), dz, residual, dx, totals)
+    _kernel(backend, "project_backward", is_resident)(plan, packed, x, mask, gradient_of, dz, residual, dx, totals)
 
 
 def _is_forward_resident(plan: Plan, packed: Packed) -> bool:

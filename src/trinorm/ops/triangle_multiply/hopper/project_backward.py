@@ -1,5 +1,6 @@
 """The first stage's backward on Hopper, for one side. Each tile's input is normalized at the end of the turn before."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -72,6 +73,23 @@ TUNABLE = Tunable("triangle.project_backward_hopper", Key, lambda key, facts: ba
 
 
 def launch(
+    plan: Plan,
+    packed: Packed,
+    x: Tensor,
+    mask: Tensor | None,
+    gradient_of: Callable[[str], Tensor],
+    dz: Tensor,
+    residual: Tensor | None,
+    dx: Tensor,
+    totals: Tensors,
+) -> None:
+    """One side at a time, since its weights' gradients fill the registers."""
+    of_maps = {name: total for name, total in totals.items() if not name.startswith("norm_in")}
+    _launch_side(plan, packed, x, mask, gradient_of("left"), "left", dz, None, None, of_maps)
+    _launch_side(plan, packed, x, mask, gradient_of("right"), "right", dz, residual, dx, totals)
+
+
+def _launch_side(
     plan: Plan,
     packed: Packed,
     x: Tensor,

@@ -1,6 +1,6 @@
 """The first stage's backward on Hopper for C = H = 256, for both sides. A worker holds its tile of dz in registers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -59,12 +59,13 @@ def launch(
     packed: Packed,
     x: Tensor,
     mask: Tensor | None,
-    d_sides: Sequence[Tensor],
+    gradient_of: Callable[[str], Tensor],
     dz: Tensor,
     residual: Tensor | None,
     dx: Tensor,
     totals: Tensors,
 ) -> None:
+    d_sides = gradient_of("left"), gradient_of("right")
     sweep = Sweep(plan, packed, x, d_sides[0], "norm_in", [packed.width, 4 * packed.hidden], totals)
     pointers = [*map(pair_blocks, (x, dz, dx)), *map(plane_blocks, d_sides), Blocks(packed.inputs, (128, 64))]
     for block, (z, d_maps) in sweep.sums.blocks():

@@ -5,7 +5,6 @@ import triton.language as tl
 from torch import Tensor
 
 from trinorm.blocks.triton.linear import load_map, sigmoid
-from trinorm.blocks.triton.norm import normalize_whole
 from trinorm.blocks.triton.tiles import load_channels, named_strides, scale_settings, scaled, store_channels
 from trinorm.ops.triangle_multiply.packing import Key, Packed
 from trinorm.ops.triangle_multiply.sums import parts_of
@@ -51,27 +50,25 @@ def launch(
 
 @triton.jit(do_not_specialize=["tiles", "rows", "columns", "scale_batch", "scale_row"])
 def finish_backward_kernel(
-    X, U, Inputs, Vectors, Output, DY, Scale, DZ, Sums,
+    Z, U, Inputs, Vectors, Output, DY, Scale, DZ, Sums,
     tiles, rows, columns, padded_rows, padded_columns, plane_size,
-    x_batch, x_row, x_column, dy_batch, dy_row, dy_column, scale_batch, scale_row, scale_column, eps,
+    dy_batch, dy_row, dy_column, scale_batch, scale_row, scale_column,
     C: tl.constexpr, H: tl.constexpr, PADDED_C: tl.constexpr, PADDED_H: tl.constexpr, SUMS_LENGTH: tl.constexpr,
     HAS_BIAS: tl.constexpr, FAST_SIGMOID: tl.constexpr, SCALE_STEP: tl.constexpr,
     BLOCK_PAIRS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     dtype: tl.constexpr = U.dtype.element_ty
-    NormIn, _, OutBias, Biases = find_vectors(Vectors, PADDED_C, PADDED_H)
+    _, _, OutBias, Biases = find_vectors(Vectors, PADDED_C, PADDED_H)
     channel, unit = tl.arange(0, PADDED_C), tl.arange(0, PADDED_H)
     out_weights, gate_weights = load_map(Output, channel, PADDED_H), load_map(Inputs, 4 * PADDED_H + channel, PADDED_C)
     out_sum, gate_sum = tl.zeros([PADDED_C, PADDED_H], tl.float32), tl.zeros([PADDED_C, PADDED_C], tl.float32)
     out_bias_sum, gate_bias_sum = tl.zeros([PADDED_C], tl.float32), tl.zeros([PADDED_C], tl.float32)
     for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), num_stages=STAGES):
-        place = find_tile(tile, rows, padded_columns, BLOCK_PAIRS)
+        place = find_tile(tile, tiles, rows, padded_columns, BLOCK_PAIRS)
         column = place[2] + tl.arange(0, BLOCK_PAIRS)
         inside, stored = column < columns, column < padded_columns
         position = pairs_of(place, tl.cast(padded_rows, tl.int64) * padded_columns, padded_columns, 1, BLOCK_PAIRS)
-        in_x = pairs_of(place, x_batch, x_row, x_column, BLOCK_PAIRS)[:, None]
-        # With eps = 0, the padding would become NaN.
-        z = normalize_whole(X + in_x, 1, inside, NormIn, tl.where(inside, eps, 1.0), C, PADDED_C).to(dtype)
+        z = tl.load(Z + position[:, None] * PADDED_C + channel[None, :], stored[:, None], 0.0)
         u = load_channels(U + position[:, None], plane_size, stored, unit, H).to(dtype)
 
         opening = sigmoid(apply_map(gate_weights, Biases, 4 * PADDED_H + channel, z, HAS_BIAS), FAST_SIGMOID)
@@ -80,9 +77,13 @@ def finish_backward_kernel(
             DY + pairs_of(place, dy_batch, dy_row, dy_column, BLOCK_PAIRS)[:, None], 1, inside, channel, C
         )
         in_scale = pairs_of(place, scale_batch, scale_row, scale_column, BLOCK_PAIRS)
-        # With `dy.T` instead, Triton would not load dy ahead.
-        d_out, d_gate = through_gate(scaled(dy, Scale, in_scale, inside, channel, SCALE_STEP, C), out.T, opening.T)
-        d_out, d_gate = d_out.T, d_gate.T
+        dy = scaled(dy, Scale, in_scale, inside, channel, SCALE_STEP, C)
+        if STAGES == 1:
+            d_out, d_gate = through_gate(dy.T, out, opening)
+        else:
+            # Only in this form does Triton load dy ahead. On Ampere it spills.
+            d_out, d_gate = through_gate(dy, out.T, opening.T)
+            d_out, d_gate = d_out.T, d_gate.T
         if Sums is not None and HAS_BIAS:
             out_bias_sum, gate_bias_sum = out_bias_sum + tl.sum(d_out, 1), gate_bias_sum + tl.sum(d_gate, 1)
         d_out, d_gate = d_out.to(dtype), d_gate.to(dtype)

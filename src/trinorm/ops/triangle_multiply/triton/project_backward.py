@@ -1,4 +1,6 @@
-"""The first stage's backward for one side, portable, for widths up to 128 in 16-bit arithmetic."""
+"""The first stage's backward, portable, for widths up to 128 in 16-bit arithmetic."""
+
+from collections.abc import Callable
 
 import torch
 import triton
@@ -6,9 +8,8 @@ import triton.language as tl
 from torch import Tensor
 
 from trinorm.blocks.triton.linear import load_map, sigmoid
-from trinorm.blocks.triton.norm import normalize_whole
 from trinorm.blocks.triton.tiles import load_channels, store_channels
-from trinorm.ops.triangle_multiply.packing import SIDES, Key, Packed
+from trinorm.ops.triangle_multiply.packing import Key, Packed
 from trinorm.ops.triangle_multiply.sums import parts_of
 from trinorm.ops.triangle_multiply.triton.resident import (
     apply_map,
@@ -33,18 +34,20 @@ def launch(
     packed: Packed,
     x: Tensor,
     mask: Tensor | None,
-    planes: Tensor,
-    side: str,
+    gradient_of: Callable[[str], Tensor],
     dz: Tensor,
     residual: Tensor | None,
-    dx: Tensor | None,
+    dx: Tensor,
     totals: Tensors,
 ) -> None:
-    config, parts = configure(plan, TUNABLE, packed.key(x, planes)), parts_of(packed, side)
-    pointers, number = (None if mask is None else _as_plane(plan, mask, planes), dz), SIDES[side][0]
-    launch_resident(plan, packed, project_backward_kernel, config, x, planes, pointers, parts, totals, side=number)
-    if dx is not None:
-        input_norm_backward(Block.of_all(plan, packed.options.arithmetic, x, planes), packed, dz, residual, dx, totals)
+    """One side at a time, since its weights' gradients fill the registers."""
+    for number, side in enumerate(("left", "right")):
+        planes, parts = gradient_of(side), parts_of(packed, side)
+        if number == 0 and mask is not None:
+            mask = _as_plane(plan, mask, planes)
+        config, pointers = configure(plan, TUNABLE, packed.key(x, planes)), (mask, dz)
+        launch_resident(plan, packed, project_backward_kernel, config, x, planes, pointers, parts, totals, side=number)
+    input_norm_backward(Block.of_all(plan, packed.options.arithmetic, x, planes), packed, dz, residual, dx, totals)
 
 
 def _as_plane(plan: Plan, mask: Tensor, like: Tensor) -> Tensor:
@@ -58,28 +61,24 @@ def _as_plane(plan: Plan, mask: Tensor, like: Tensor) -> Tensor:
 
 @triton.jit(do_not_specialize=["tiles", "rows", "columns", "side"])
 def project_backward_kernel(
-    X, DPlanes, Inputs, Vectors, Mask, DZ, Sums,
-    tiles, rows, columns, padded_rows, padded_columns, plane_size,
-    x_batch, x_row, x_column, side, eps,
+    Z, DPlanes, Inputs, Vectors, Mask, DZ, Sums, tiles, rows, columns, padded_rows, padded_columns, plane_size, side,
     C: tl.constexpr, H: tl.constexpr, PADDED_C: tl.constexpr, PADDED_H: tl.constexpr, SUMS_LENGTH: tl.constexpr,
     HAS_BIAS: tl.constexpr, FAST_SIGMOID: tl.constexpr, BLOCK_PAIRS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     dtype: tl.constexpr = DPlanes.dtype.element_ty
-    NormIn, _, _, Biases = find_vectors(Vectors, PADDED_C, PADDED_H)
+    _, _, _, Biases = find_vectors(Vectors, PADDED_C, PADDED_H)
     channel, unit = tl.arange(0, PADDED_C), tl.arange(0, PADDED_H)
     map_row = value_row(side, unit, PADDED_H)
     value_weights, gate_weights = load_map(Inputs, map_row, PADDED_C), load_map(Inputs, map_row + 64, PADDED_C)
     value_sum, gate_sum = tl.zeros([PADDED_H, PADDED_C], tl.float32), tl.zeros([PADDED_H, PADDED_C], tl.float32)
     value_bias_sum, gate_bias_sum = tl.zeros([PADDED_H], tl.float32), tl.zeros([PADDED_H], tl.float32)
     for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), num_stages=STAGES):
-        place = find_tile(tile, rows, padded_columns, BLOCK_PAIRS)
+        place = find_tile(tile, tiles, rows, padded_columns, BLOCK_PAIRS)
         column = place[2] + tl.arange(0, BLOCK_PAIRS)
         inside, stored = column < columns, column < padded_columns
         dense = pairs_of(place, tl.cast(rows, tl.int64) * columns * C, columns * C, C, BLOCK_PAIRS)[:, None]
         position = pairs_of(place, tl.cast(padded_rows, tl.int64) * padded_columns, padded_columns, 1, BLOCK_PAIRS)
-        in_x = pairs_of(place, x_batch, x_row, x_column, BLOCK_PAIRS)[:, None]
-        # With eps = 0, the padding would become NaN.
-        z = normalize_whole(X + in_x, 1, inside, NormIn, tl.where(inside, eps, 1.0), C, PADDED_C).to(dtype)
+        z = tl.load(Z + position[:, None] * PADDED_C + channel[None, :], stored[:, None], 0.0)
 
         opening = sigmoid(apply_map(gate_weights, Biases, map_row + 64, z, HAS_BIAS), FAST_SIGMOID)
         value = apply_map(value_weights, Biases, map_row, z, HAS_BIAS)

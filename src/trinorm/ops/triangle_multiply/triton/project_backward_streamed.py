@@ -1,6 +1,6 @@
 """The first stage's backward, portable, for any widths and arithmetic. Each product is a kernel of its own."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 
 from torch import Tensor
 
@@ -19,12 +19,13 @@ def launch(
     packed: Packed,
     x: Tensor,
     mask: Tensor | None,
-    d_sides: Sequence[Tensor],
+    gradient_of: Callable[[str], Tensor],
     dz: Tensor,
     residual: Tensor | None,
     dx: Tensor,
     totals: Tensors,
 ) -> None:
+    d_sides = gradient_of("left"), gradient_of("right")
     (width, hidden, _), eps = packed.padded, packed.options.eps
     norm_in, _, _, biases = packed.split_vectors()
     # Its columns are in the order of SIDE_MAPS.

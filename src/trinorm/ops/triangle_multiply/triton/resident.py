@@ -2,7 +2,7 @@
 
 A program keeps two maps in shared memory and their gradients in registers, and sweeps over tiles. Products have
 channels as rows, where the tensor cores need at least 64. A sum across warps would stall the whole multiprocessor, so
-the norms' backward and the product's norm are kernels of their own.
+the norms and their backward are kernels of their own.
 """
 
 from collections.abc import Sequence
@@ -16,6 +16,8 @@ from torch import Tensor
 
 from trinorm.ops.triangle_multiply.packing import Key, Packed
 from trinorm.ops.triangle_multiply.sums import Parts, add_up, length_of, split
+from trinorm.ops.triangle_multiply.triton.streamed.normalize import make_operand
+from trinorm.ops.triangle_multiply.triton.streamed.slots import Block, pairs
 from trinorm.ops.triangle_multiply.triton.tiles import layout_settings
 from trinorm.runtime.device import DeviceFacts
 from trinorm.runtime.plans import Plan, Tensors
@@ -54,15 +56,25 @@ def launch_resident(
     settings |= {"BLOCK_PAIRS": config.pairs, "STAGES": config.stages, "num_warps": warps}
     # For Ampere, the assembler would otherwise spill about four times as much.
     settings |= {"maxnreg": 255} if 0 < plan.facts.capability < 90 else {}
-    plan.launch(kernel, (programs,), x, planes, packed.inputs, packed.vectors, *pointers, sums, **settings)
+    z = _normalized_input(plan, packed, x, planes)
+    plan.launch(kernel, (programs,), z, planes, packed.inputs, packed.vectors, *pointers, sums, **settings)
     if sums is not None:
         add_up(plan, split(sums, parts), totals)
 
 
+def _normalized_input(plan: Plan, packed: Packed, x: Tensor, planes: Tensor) -> Tensor:
+    """A row for each slot of the planes. It takes a pair tensor, and saves the kernels a fifth of their time."""
+    if "z" not in plan.common:
+        whole = Block.of_all(plan, packed.options.arithmetic, x, planes)
+        plan.common["z"] = plan.new((whole.length, packed.padded[0]), planes.dtype)
+        make_operand(whole, pairs(x), plan.common["z"], norm=packed.split_vectors()[0], eps=packed.options.eps)
+    return plan.common["z"]
+
+
 @triton.jit
-def find_tile(tile, rows, padded_columns, BLOCK_PAIRS: tl.constexpr):
-    """Its batch, row and first column."""
-    tile, across = tl.cast(tile, tl.uint32), tl.cdiv(padded_columns, BLOCK_PAIRS).to(tl.uint32)
+def find_tile(tile, tiles, rows, padded_columns, BLOCK_PAIRS: tl.constexpr):
+    """Its batch, row and first column. The last comes first, since L2 holds where the kernel before ended."""
+    tile, across = tl.cast(tiles - 1 - tile, tl.uint32), tl.cdiv(padded_columns, BLOCK_PAIRS).to(tl.uint32)
     line, rows = tile // across, tl.cast(rows, tl.uint32)
     return (line // rows).to(tl.int64), (line % rows).to(tl.int64), (tile % across).to(tl.int32) * BLOCK_PAIRS
 

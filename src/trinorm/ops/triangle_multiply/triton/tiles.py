@@ -41,8 +41,6 @@ def layout_settings(packed: Packed, facts: DeviceFacts, x: Tensor, planes: Tenso
         "padded_rows": planes.shape[2],
         "padded_columns": planes.shape[3],
         "plane_size": planes.stride(0),
-        **named_strides("x", x),
-        "eps": packed.options.eps,
         "C": packed.width,
         "H": packed.hidden,
         "PADDED_C": width,
@@ -55,6 +53,8 @@ def layout_settings(packed: Packed, facts: DeviceFacts, x: Tensor, planes: Tenso
 def stage_settings(packed: Packed, facts: DeviceFacts, config: Config, x: Tensor, planes: Tensor) -> dict[str, Any]:
     return {
         **layout_settings(packed, facts, x, planes),
+        **named_strides("x", x),
+        "eps": packed.options.eps,
         "PRECISION": dot_precision(packed.options.arithmetic, facts),
         "BLOCK_PAIRS": config.pairs,
         "BLOCK_OUT": config.channels,
