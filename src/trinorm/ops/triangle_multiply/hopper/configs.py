@@ -14,6 +14,7 @@ from trinorm.blocks.triton.tiles import named_strides
 from trinorm.ops.triangle_multiply.packing import SIDES, Key, Packed
 from trinorm.ops.triangle_multiply.sums import Parts, add_up, length_of, split
 from trinorm.runtime.arithmetic import operand_dtype
+from trinorm.runtime.backend import triton_version
 from trinorm.runtime.device import DeviceFacts
 from trinorm.runtime.gluon import Blocks
 from trinorm.runtime.plans import Plan, Tensors
@@ -120,6 +121,9 @@ def launch_backward(
 ) -> None:
     """A tile is every channel of 64 of these pairs. The sum over the programs follows."""
     settings |= _tiling(pairs)
+    if not str(triton_version()).startswith("3.6."):
+        # Later releases leave the assembler more values to hold, and by default it would spill them.
+        settings["ptx_options"] = "--register-usage-level=0"
     programs = min(settings["tiles"], plan.facts.sm_count * config.blocks)
     sums = plan.new((programs, length_of(parts)), torch.float32) if settings["S"]["summing"] else None
     plan.launch(kernel, (programs,), *pointers, sums, **settings)
