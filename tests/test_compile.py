@@ -100,6 +100,8 @@ def fault_of(launch, facts, version):
         return f"{launch['kernel']} needs {launch['shared']} bytes of shared memory, of {facts.shared_memory}"
     if launch["unset"]:
         return f"{launch['kernel']} may multiply through unset descriptors, at {launch['unset']}"
+    if launch["overwritten"]:
+        return f"{launch['kernel']} refills {launch['overwritten']} while a product may still read them"
     if launch["spilled"] > allowed_spill(launch["kernel"], version):
         return f"{launch['kernel']} spills {launch['spilled']} bytes"
     return None

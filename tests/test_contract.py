@@ -111,6 +111,16 @@ def test_values_and_gradients_against_float64(case, training, backend, monkeypat
     assert_same(subject.inputs, draw(*case, DEVICE))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("case, training", [each for each in CASES if each.values[1]])
+def test_every_run_gives_the_same_bits(case, training):
+    """A race shows only now and then."""
+    subject = Subject(*case)
+    first = subject.fused(training)
+    for _ in range(20):
+        assert_same(subject.results(training), first)
+
+
 def with_gaps(tensor):
     wide = tensor.new_zeros([size + 1 for size in tensor.shape[:-1]] + [2 * tensor.shape[-1] + 1])
     return wide[(*[slice(1, None)] * (tensor.dim() - 1), slice(1, None, 2))].copy_(tensor)

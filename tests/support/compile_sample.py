@@ -13,6 +13,7 @@ import torch
 import triton
 
 from support.descriptors import unset_descriptors
+from support.pipelines import overwritten_operands
 from support.targets import TARGETS, cuobjdump, spilled_bytes
 from trinorm.ops.registry import OPERATIONS
 from trinorm.tuning.buckets import both_passes, plans_of, usual_rehearsals
@@ -63,6 +64,7 @@ def main(arch, seed):
             report |= {"shared": compiled.metadata.shared, "spilled": spilled_bytes(compiled) if must_not_spill else 0}
             code = cuobjdump(compiled, "-sass") if arch == TUNED_ARCH else ""
             report["unset"] = unset_descriptors(code) if code else []
+            report["overwritten"] = overwritten_operands(compiled.asm["ttgir"]) if code else []
             if ".hopper." in name:
                 # A copy with a cache policy names it as a further descriptor.
                 found = [kind for kind, copy in COPIES.items() if re.search(rf"{copy}.*desc\[", code)]

@@ -20,6 +20,7 @@ class Case:
     name: str = ""
     autocast: torch.dtype | None = None
     tolerance: float | None = None  # of a result's relative error, if less than what its arithmetic allows
+    leeway: float = 1.0  # a factor on the tolerance, where rounding errors are magnified
 
 
 def blank(shape: Sequence[int], dtype: torch.dtype) -> Tensor:

@@ -114,7 +114,7 @@ class Rehearsal:
     def tolerance(self, call: Call) -> float:
         dtypes = [shape.dtype for shape in call.results.values() if isinstance(shape, Shape)]
         names = [getattr(call.options, "arithmetic", "float32"), *map(dtype_name, dtypes)]
-        return self.case.tolerance or max(TOLERANCES.get(name, 0.0) for name in names)
+        return self.case.leeway * (self.case.tolerance or max(TOLERANCES.get(name, 0.0) for name in names))
 
     def expected(self, call: Call) -> list[Tensor | None]:
         """In the order of the call's results."""

@@ -12,6 +12,8 @@ from trinorm.runtime.plans import Tensors
 
 # One for each of attention's buckets, and last a small ragged one. The reference's logits grow as their cubes.
 _LENGTHS = (384, 32, 141)
+# Biases give all values a common part. It cancels in the logits' gradients, but its rounding does not.
+_LEEWAY = 3
 
 
 def weight_shapes(width: int, heads: int, hidden: int) -> dict[str, tuple[int, ...]]:
@@ -43,15 +45,15 @@ def _examples(on_gpu: bool) -> Iterator[Case]:
 def _usual(widths: Sequence[int] | None, dtype: torch.dtype | None) -> Iterator[Case]:
     for width in widths or (128,):
         heads = max(4, width // 32)
-        yield Case(_inputs(_LENGTHS[0], (width, heads, 32 * heads), dtype or torch.bfloat16), _settings())
+        inputs = _inputs(_LENGTHS[0], (width, heads, 32 * heads), dtype or torch.bfloat16)
+        yield Case(inputs, _settings(), leeway=_LEEWAY)
 
 
 def _like(given: Tensors, options: Options) -> list[Case]:
     x, options = given["x"], options._replace(low_memory=False)
     sizes = x.shape[-1], options.heads, len(given["query_weight"])
-    return [
-        Case(_inputs(length, sizes, x.dtype, biases=given["gate_bias"] is not None), options) for length in _LENGTHS
-    ]
+    biases = given["gate_bias"] is not None
+    return [Case(_inputs(length, sizes, x.dtype, biases=biases), options, leeway=_LEEWAY) for length in _LENGTHS]
 
 
 CASES = Cases(_examples, _usual, _like)

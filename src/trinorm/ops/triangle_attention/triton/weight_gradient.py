@@ -80,7 +80,7 @@ def attention_weight_gradient_kernel(
         tl.program_id(0) // across * SIDE + tl.arange(0, SIDE),
         tl.program_id(0) % across * SIDE + tl.arange(0, SIDE),
     )
-    weight, bias = tl.zeros([SIDE, SIDE], tl.float32), tl.zeros([BLOCK_PAIRS, SIDE], tl.float32)
+    weight, bias = tl.zeros([SIDE, SIDE], tl.float32), tl.zeros([SIDE, 16], tl.float32)
     for turn in range(at_least_one(tl.cdiv(pairs, BLOCK_PAIRS * tl.num_programs(1)))):
         pair = (tl.cast(turn, tl.int64) * tl.num_programs(1) + share) * BLOCK_PAIRS + tl.arange(0, BLOCK_PAIRS)[:, None]
         gradient = tl.load(Gradient + pair * OUT_STEP + outs[None, :], (pair < pairs) & (outs < OUTS)[None, :], 0.0)
@@ -88,8 +88,9 @@ def attention_weight_gradient_kernel(
         left, right = to_operand(gradient, dtype, PRECISION), to_operand(inputs, dtype, PRECISION)
         weight = tl.dot(left.T, right, weight, input_precision=PRECISION)
         if Bias is not None:
-            bias += gradient.to(tl.float32)
+            # Used outside a product, the gradient would get a buffer too few, and Triton would overwrite it too soon.
+            bias = tl.dot(left.T, tl.full([BLOCK_PAIRS, 16], 1, dtype), bias, input_precision=PRECISION)
     inside = (outs < OUTS)[:, None] & (ins < INS)[None, :]
     tl.store(Weight + (share * OUTS + outs)[:, None] * INS + ins[None, :], weight, inside)
     if Bias is not None:
-        tl.store(Bias + share * OUTS + outs, tl.sum(bias, 0), (outs < OUTS) & (tl.program_id(0) % across == 0))
+        tl.store(Bias + share * OUTS + outs, tl.sum(bias, 1) / 16, (outs < OUTS) & (tl.program_id(0) % across == 0))
