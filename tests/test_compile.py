@@ -102,6 +102,8 @@ def fault_of(launch, facts, version):
         return f"{launch['kernel']} may multiply through unset descriptors, at {launch['unset']}"
     if launch["overwritten"]:
         return f"{launch['kernel']} refills {launch['overwritten']} while a product may still read them"
+    if launch.get("overtaken"):
+        return f"{launch['kernel']} may refill shared memory before its loads finish, at {launch['overtaken']}"
     if launch["spilled"] > allowed_spill(launch["kernel"], version):
         return f"{launch['kernel']} spills {launch['spilled']} bytes"
     return None

@@ -117,7 +117,7 @@ def test_every_run_gives_the_same_bits(case, training):
     """A race shows only now and then."""
     subject = Subject(*case)
     first = subject.fused(training)
-    for _ in range(20):
+    for _ in range(200):
         assert_same(subject.results(training), first)
 
 

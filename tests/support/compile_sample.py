@@ -14,6 +14,7 @@ import triton
 
 from support.descriptors import unset_descriptors
 from support.pipelines import overwritten_operands
+from support.readers import overtaken_reads
 from support.targets import TARGETS, cuobjdump, spilled_bytes
 from trinorm.ops.registry import OPERATIONS
 from trinorm.tuning.buckets import both_passes, plans_of, usual_rehearsals
@@ -66,6 +67,7 @@ def main(arch, seed):
             report["unset"] = unset_descriptors(code) if code else []
             report["overwritten"] = overwritten_operands(compiled.asm["ttgir"]) if code else []
             if ".hopper." in name:
+                report["overtaken"] = overtaken_reads(code)
                 # A copy with a cache policy names it as a further descriptor.
                 found = [kind for kind, copy in COPIES.items() if re.search(rf"{copy}.*desc\[", code)]
                 report["hints"] = {"asked": sorted(launch.evict_first), "found": found}

@@ -8,7 +8,7 @@ from trinorm.blocks.hopper.layouts import CHANNELS, PLAIN, ROWS, as_matrix, new_
 from trinorm.blocks.hopper.linear import new_sum
 from trinorm.blocks.hopper.ring import new_ring
 from trinorm.blocks.triton.softmax import LOG2E
-from trinorm.ops.attention.hopper.sweep import read_vector, release, start_products, to_logits
+from trinorm.ops.attention.hopper.sweep import read_vector, release_after_loads, start_products, to_logits
 from trinorm.ops.attention.problem import Key, Problem, Upstream
 from trinorm.ops.attention.triton.bias_backward import new_shares
 from trinorm.runtime.device import DeviceFacts
@@ -117,7 +117,7 @@ def add_rows(bias, memory, end_row, scale, MASKED: gl.constexpr, WORKER: gl.cons
             total = gl.fma(weights, warpgroup_mma_wait(0, deps=[d_weights]) - expected, total)
             if offset + 1 < S.rows:
                 products, d_weights = start_row(lefts, rights, line + 1, WORKER)
-        release(ring)
+        release_after_loads(ring)
         ring = ring.next()
     return total
 

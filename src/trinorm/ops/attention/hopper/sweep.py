@@ -21,6 +21,7 @@ from trinorm.runtime.gluon import (
     Blocks,
     Constants,
     barrier,
+    fence_async_shared,
     gl,
     gluon,
     reinterpret,
@@ -231,9 +232,16 @@ def finished(started, operands):
 
 @gluon.jit
 def release(ring):
-    """Once every warp has read its slot."""
+    """Once every warp has used what it read from its slot."""
     barrier()
     ring.release()
+
+
+@gluon.jit
+def release_after_loads(ring):
+    """A barrier does not wait for loads whose values are not yet used, and the next copy could overtake them."""
+    fence_async_shared()
+    release(ring)
 
 
 @gluon.jit
@@ -248,7 +256,7 @@ def take_held(held, ring, COUNT: gl.constexpr, WORKER: gl.constexpr, S: gl.const
         else:
             blocks += (block,)
     if S.in_registers:
-        release(ring)
+        release_after_loads(ring)
     return blocks
 
 
