@@ -50,6 +50,11 @@ def test_results_and_gradients(device, leading, widths, dtype, gated, options, k
     )
 
 
+def test_a_width_between_powers_of_two_with_a_large_mean(device):
+    tensors, dy = draw((70,), (192, 70, 192), device), torch.randn(70, 192, device=device)
+    assert_right(tensors | {"x": tensors["x"] + 3}, dy, kernels=["hidden_kernel"])
+
+
 @pytest.mark.parametrize(("widths", "gated"), [((3, 1, 70), False), ((24, 70, 1), True)])
 def test_one_hidden_unit_or_output_channel(device, widths, gated):
     """Eager's error in a gradient of one element can be nearly zero by chance, so it is no yardstick here."""

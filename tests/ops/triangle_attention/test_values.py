@@ -28,6 +28,10 @@ def test_each_node(device, length, node, transpose_bias, dtype):
     check_triangle(x, weights, padded_mask(length, device), node=node, transpose_bias=transpose_bias)
 
 
+def test_a_width_between_powers_of_two_with_a_large_mean(device, length):
+    check_triangle(torch.randn(length, length, 192, device=device) + 3, random_weights(192, 1, 8, device))
+
+
 @pytest.mark.parametrize("shape", [(2, "N", 1, 1), (1, "N", 16)])
 def test_a_batch_with_dropout_and_the_residual(device, length, shape):
     x = torch.randn(2, length, length, 16, device=device)

@@ -35,6 +35,11 @@ def test_gradients_are_as_accurate_as_eager(device, length, width, hidden, dtype
     assert_gradients_are_accurate(*inputs, direction=direction, gate=gate, add_input=add_input)
 
 
+def test_a_width_between_powers_of_two_with_a_large_mean(device):
+    x, weights, mask, dy = draw(3, 192, 192, device)
+    assert_same(fused_gradients(x + 3, weights, mask, dy), exact_gradients(x + 3, weights, mask, dy), 1e-5)
+
+
 def test_autocast_gives_each_gradient_its_tensors_dtype(device):
     assert_gradients_are_accurate(*draw(4, 32, 32, device), autocast=BF16, add_input=True)
 

@@ -13,7 +13,7 @@ CHUNK = tl.constexpr(64)
 @triton.jit
 def centered(x, mean, channel, WIDTH: tl.constexpr):
     x -= mean[:, None]
-    if WIDTH % 64 != 0:
+    if tl.constexpr(WIDTH) % channel.shape[0] != 0:
         x = tl.where((channel < WIDTH)[None, :], x, 0.0)
     return x
 
