@@ -11,7 +11,8 @@ from trinorm.runtime.arithmetic import cublas_keeps_to, tf32_is_allowed
 from trinorm.runtime.plans import Plan
 from trinorm.runtime.sizes import next_power_of_two
 
-_SHARE_ROWS = 2048
+# A share's rows, and the entries of a program's tile.
+_LEAST_ROWS, _MOST_ROWS, _TILE = 256, 2048, 128 * 64
 _HAS_OUT_DTYPE = torch.__version__ >= "2.8"
 
 
@@ -36,7 +37,8 @@ def weight_gradient(plan: Plan, gradient: Tensor, inputs: Tensor, total: Tensor,
             lambda left, right, out: torch.mm(left, right, out_dtype=out.dtype, out=out), gradient.T, inputs, total
         )
     # The result has too few tiles to fill a card, so the rows are split into equal shares.
-    count = math.gcd(len(inputs), next_power_of_two(len(inputs) // _SHARE_ROWS))
+    to_fill_the_card = min(plan.facts.sm_count * _TILE // total.numel(), len(inputs) // _LEAST_ROWS)
+    count = math.gcd(len(inputs), next_power_of_two(max(len(inputs) // _MOST_ROWS, to_fill_the_card)))
     shares = plan.new((count, *total.shape), torch.float32)
     gradient, inputs = gradient.unflatten(0, (count, -1)), inputs.unflatten(0, (count, -1))
     portable.multiply(plan, gradient.mT, inputs, shares, arithmetic, 1.0)

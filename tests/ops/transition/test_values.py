@@ -100,7 +100,7 @@ def test_frozen_tensors(device, trained):
 
 def test_blocks_of_rows_and_shares_of_a_block(device, monkeypatch):
     monkeypatch.setattr(rows, "_SMALL_SCRATCH", 1 << 20)
-    monkeypatch.setattr(product, "_SHARE_ROWS", 64)
+    monkeypatch.setattr(product, "_MOST_ROWS", 64)
     tensors, mask = draw((333,), WIDE, device), torch.rand(333, device=device)
     with recording() as records:
         assert_right(tensors, torch.randn(333, 260, device=device), mask=mask, add_input=True)

@@ -9,6 +9,7 @@ from support.accuracy import assert_as_accurate, relative_error
 from support.triangles import assert_right, cast, definition, exact, make_case, run_kernels
 
 import trinorm
+from trinorm.runtime.launch import recording
 
 
 @pytest.fixture(autouse=True)
@@ -34,9 +35,24 @@ def test_random_shapes_and_options(device, seed):
 @pytest.mark.parametrize(
     ("width", "hidden", "gate"), [(136, 20, "after"), (136, 20, "before"), (20, 136, "before"), (130, 130, "after")]
 )
-def test_widths_that_are_read_in_chunks(device, width, hidden, gate):
+def test_widths_whose_maps_are_streamed(device, width, hidden, gate):
     x, weights, mask = make_case(device, 4, width, hidden, gate=gate)
     assert_right(run_kernels(x, weights, mask, gate=gate), x, weights, mask, gate=gate)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "gate", "direction", "memory"),
+    [(torch.bfloat16, "after", "outgoing", None), (torch.float32, "before", "incoming", "low")],
+)
+def test_streamed_maps_in_place_over_several_blocks(device, monkeypatch, dtype, gate, direction, memory):
+    monkeypatch.setattr("trinorm.ops.triangle_multiply.triton.streamed.slots.FORWARD_BYTES", 200_000)
+    x, weights, mask = make_case(device, 18, 130, 8, dtype=dtype, gate=gate)
+    scale = 2 * (torch.rand(18, 130, device=device) > 0.5).to(dtype)
+    options = {"gate": gate, "direction": direction, "add_input": True, "update_scale": scale}
+    with recording() as records:
+        y = run_kernels(x.clone(), weights, mask, inplace=True, memory=memory, **options)
+    assert any(launch.settings.get("first") for launch, _ in records)
+    assert_right(y, x, weights, mask, **options)
 
 
 @pytest.mark.parametrize(("length", "width", "hidden"), [(1, 8, 8), (3, 1, 8), (3, 8, 1), (3, 3, 3)])

@@ -5,10 +5,6 @@ import triton.language as tl
 
 from trinorm.blocks.triton.tiles import load_channels, store_channels
 
-# A width up to WHOLE is normalized once and stays in registers. A larger one is read again, CHUNK channels at a time.
-WHOLE = tl.constexpr(128)
-CHUNK = tl.constexpr(64)
-
 
 @triton.jit
 def centered(x, mean, channel, WIDTH: tl.constexpr):

@@ -51,8 +51,10 @@ def new_planes(plan: Plan, packed: Packed, channels: int, x: Tensor, multiple: i
 
 def new_gates(plan: Plan, packed: Packed, x: Tensor, multiple: int = LENGTH_MULTIPLE) -> Tensor | None:
     """Planes for the output gate, where `project` stores it for `finish`."""
-    # Hopper's first stage is bound by its products, and its streamed last stage has time for one more.
-    streams = plan.backend == "hopper" and x.dtype == packed.options.dtype and not packed.options.gate_before
+    if plan.backend != "hopper":
+        return None
+    # The first stage is bound by its products, and the streamed last stage has time for one more.
+    streams = x.dtype == packed.options.dtype and not packed.options.gate_before
     widest = 256 if streams else WIDEST_RECOMPUTED_GATE
     return new_planes(plan, packed, packed.gate_width, x, multiple) if packed.width > widest else None
 
@@ -133,7 +135,7 @@ def project_backward(
 
 
 def _is_forward_resident(plan: Plan, packed: Packed) -> bool:
-    return plan.backend != "hopper" or (max(packed.width, packed.hidden) <= 128 and packed.options.dtype.itemsize == 2)
+    return max(packed.width, packed.hidden) <= 128 and (plan.backend != "hopper" or packed.options.dtype.itemsize == 2)
 
 
 def _backward_form(plan: Plan, packed: Packed, x: Tensor, *, fuses: bool) -> tuple[str, bool]:

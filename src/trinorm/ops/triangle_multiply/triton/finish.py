@@ -1,11 +1,11 @@
-"""The last stage, portable: norm of the channel-first product, output gate and output projection."""
+"""The last stage, portable, for widths up to 128: norm of the product, output gate and output projection."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from trinorm.blocks.triton.linear import add_linear, sigmoid, start_sum, to_operand
-from trinorm.blocks.triton.norm import CHUNK, WHOLE, affine, normalize_chunk, normalize_whole, standardize, statistics
+from trinorm.blocks.triton.norm import affine, normalize_whole, standardize
 from trinorm.blocks.triton.tiles import load_channels, locate, named_strides, scale_settings, scaled, store_channels
 from trinorm.ops.triangle_multiply.packing import Key, Packed
 from trinorm.ops.triangle_multiply.triton.tiles import find_vectors, forward_candidates, stage_settings
@@ -33,7 +33,7 @@ def launch(
     plan.launch(
         finish_kernel,
         (batch * rows * ceil_div(columns, config.pairs),),
-        *(x, t, gates, packed.inputs, packed.output, packed.vectors, scale, y),
+        *(x, t, packed.inputs, packed.output, packed.vectors, scale, y),
         **stage_settings(packed, plan.facts, config, x, t),
         **named_strides("y", y),
         **scale_settings(scale),
@@ -45,23 +45,15 @@ def launch(
 
 @triton.jit
 def output_gate(
-    z, Gates, plane_size, stored, Inputs, Biases, channel,
-    G: tl.constexpr, PADDED_C: tl.constexpr, PADDED_H: tl.constexpr,
-    HAS_BIAS: tl.constexpr, PRECISION: tl.constexpr, FAST_SIGMOID: tl.constexpr,
+    z, Inputs, Biases, row, HAS_BIAS: tl.constexpr, PRECISION: tl.constexpr, FAST_SIGMOID: tl.constexpr
 ):  # fmt: skip
-    """These channels of the gate: computed from `z` where the input is narrow, else as the first stage stored them."""
-    if PADDED_C <= WHOLE:
-        row = 4 * PADDED_H + channel
-        gate = start_sum(Biases, row, stored.shape[0], HAS_BIAS)
-        gate = sigmoid(add_linear(gate, z, Inputs, row, tl.arange(0, PADDED_C), PADDED_C, PRECISION), FAST_SIGMOID)
-    else:
-        gate = load_channels(Gates, plane_size, stored, channel, G)
-    return gate
+    gate = start_sum(Biases, row, z.shape[0], HAS_BIAS)
+    return sigmoid(add_linear(gate, z, Inputs, row, tl.arange(0, z.shape[1]), z.shape[1], PRECISION), FAST_SIGMOID)
 
 
 @triton.jit(do_not_specialize=["rows", "columns", "scale_batch", "scale_row"])
 def finish_kernel(
-    X, T, Gates, Inputs, Output, Vectors, Scale, Y,
+    X, T, Inputs, Output, Vectors, Scale, Y,
     rows, columns, padded_rows, padded_columns, plane_size,
     x_batch, x_row, x_column, y_batch, y_row, y_column, scale_batch, scale_row, scale_column, eps, t_eps,
     C: tl.constexpr, H: tl.constexpr, PADDED_C: tl.constexpr, PADDED_H: tl.constexpr,
@@ -79,47 +71,21 @@ def finish_kernel(
     T += position
     in_scale = batch * scale_batch + row * scale_row + column * scale_column
 
-    if PADDED_H <= WHOLE:
-        # Loaded first, so that it arrives together with x.
-        t = load_channels(T, plane_size, stored, tl.arange(0, PADDED_H), H)
-    if PADDED_C <= WHOLE:
-        z = to_operand(normalize_whole(X, 1, inside, NormIn, eps, C, PADDED_C), dtype, PRECISION)
-        TileGates = T  # unused
-    else:
-        z = 0.0  # unused
-        TileGates = Gates + position
-
-    if PADDED_H <= WHOLE:
-        u = affine(standardize(t, t_eps, H)[0], NormOut, tl.arange(0, PADDED_H), PADDED_H)
-        if GATE_BEFORE:
-            u *= output_gate(
-                z, TileGates, plane_size, stored, Inputs, Biases, tl.arange(0, PADDED_H),
-                H, PADDED_C, PADDED_H, HAS_BIAS, PRECISION, FAST_SIGMOID,
-            )  # fmt: skip
-        u = to_operand(u, dtype, PRECISION)
-    else:
-        mean, rstd = statistics(T, plane_size, stored, t_eps, H, CHUNK)
+    unit = tl.arange(0, PADDED_H)
+    # Loaded first, so that it arrives together with x.
+    t = load_channels(T, plane_size, stored, unit, H)
+    z = to_operand(normalize_whole(X, 1, inside, NormIn, eps, C, PADDED_C), dtype, PRECISION)
+    u = affine(standardize(t, t_eps, H)[0], NormOut, unit, PADDED_H)
+    if GATE_BEFORE:
+        u *= output_gate(z, Inputs, Biases, 4 * PADDED_H + unit, HAS_BIAS, PRECISION, FAST_SIGMOID)
+    u = to_operand(u, dtype, PRECISION)
 
     for start in range(0, C, BLOCK_OUT):
         channel = start + tl.arange(0, BLOCK_OUT)
         y = start_sum(OutBias, channel, BLOCK_PAIRS, HAS_BIAS)
-        if PADDED_H <= WHOLE:
-            y = add_linear(y, u, Output, channel, tl.arange(0, PADDED_H), PADDED_H, PRECISION)
-        else:
-            for first in range(0, H, CHUNK):
-                chunk = first + tl.arange(0, CHUNK)
-                part = normalize_chunk(T, plane_size, stored, NormOut, mean, rstd, chunk, H, PADDED_H)
-                if GATE_BEFORE:
-                    part *= output_gate(
-                        z, TileGates, plane_size, stored, Inputs, Biases, chunk,
-                        H, PADDED_C, PADDED_H, HAS_BIAS, PRECISION, FAST_SIGMOID,
-                    )  # fmt: skip
-                y = add_linear(y, to_operand(part, dtype, PRECISION), Output, channel, chunk, PADDED_H, PRECISION)
+        y = add_linear(y, u, Output, channel, unit, PADDED_H, PRECISION)
         if not GATE_BEFORE:
-            y *= output_gate(
-                z, TileGates, plane_size, stored, Inputs, Biases, channel,
-                C, PADDED_C, PADDED_H, HAS_BIAS, PRECISION, FAST_SIGMOID,
-            )  # fmt: skip
+            y *= output_gate(z, Inputs, Biases, 4 * PADDED_H + channel, HAS_BIAS, PRECISION, FAST_SIGMOID)
         y = scaled(y, Scale, in_scale, inside, channel, SCALE_STEP, C)
         if ADD_INPUT:
             y += load_channels(X, 1, inside, channel, C)

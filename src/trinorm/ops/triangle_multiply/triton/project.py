@@ -1,11 +1,11 @@
-"""The first stage, portable: norm, projections, gates and mask, written channel-first."""
+"""The first stage, portable, for widths up to 128: norm, projections, gates and mask, written channel-first."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from trinorm.blocks.triton.linear import add_linear, sigmoid, start_sum, to_operand
-from trinorm.blocks.triton.norm import CHUNK, WHOLE, normalize_chunk, normalize_whole, statistics
+from trinorm.blocks.triton.norm import normalize_whole
 from trinorm.blocks.triton.tiles import locate, named_strides, store_channels
 from trinorm.ops.triangle_multiply.packing import SIDES, Key, Packed
 from trinorm.ops.triangle_multiply.triton.tiles import (
@@ -23,8 +23,9 @@ from trinorm.tuning.tunable import Tunable
 
 
 def candidates(key: Key, facts: DeviceFacts) -> list[Config]:
-    """In 16 bits, this stage writes faster in runs of 128 pairs."""
-    return sorted(forward_candidates(key, facts), key=lambda config: config != Config(128, 64, 8, 2))
+    """In 16 bits, this stage writes faster in runs of 128 pairs, except with Ampere's products."""
+    configs = forward_candidates(key, facts)
+    return configs if 0 < facts.capability < 90 else sorted(configs, key=lambda each: each != Config(128, 64, 8, 2))
 
 
 TUNABLE = Tunable("triangle.project", Key, candidates)
@@ -38,10 +39,9 @@ def launch(
     plan.launch(
         project_kernel,
         (batch * rows * ceil_div(columns, config.pairs),),
-        *(x, mask, packed.inputs, packed.vectors, planes, gates),
+        *(x, mask, packed.inputs, packed.vectors, planes),
         **stage_settings(packed, plan.facts, config, x, planes),
         **named_strides("mask", mask),
-        G=packed.gate_width,
         FIRST_SIDE=SIDES[side][0],
         SIDES=SIDES[side][1],
     )
@@ -49,10 +49,10 @@ def launch(
 
 @triton.jit(do_not_specialize=["rows", "columns", "mask_batch", "mask_row", "mask_column"])
 def project_kernel(
-    X, Mask, Inputs, Vectors, Planes, Gates,
+    X, Mask, Inputs, Vectors, Planes,
     rows, columns, padded_rows, padded_columns, plane_size,
     x_batch, x_row, x_column, mask_batch, mask_row, mask_column, eps,
-    C: tl.constexpr, H: tl.constexpr, G: tl.constexpr, PADDED_C: tl.constexpr, PADDED_H: tl.constexpr,
+    C: tl.constexpr, H: tl.constexpr, PADDED_C: tl.constexpr, PADDED_H: tl.constexpr,
     FIRST_SIDE: tl.constexpr, SIDES: tl.constexpr, HAS_BIAS: tl.constexpr, PRECISION: tl.constexpr,
     FAST_SIGMOID: tl.constexpr, BLOCK_PAIRS: tl.constexpr, BLOCK_OUT: tl.constexpr,
 ):  # fmt: skip
@@ -72,11 +72,7 @@ def project_kernel(
         mask = tl.load(Mask + batch * mask_batch + row * mask_row + column * mask_column, inside, 0).to(tl.float32)
     # Padding must become zero, and with eps = 0 its empty rows would become NaN.
     row_eps = tl.where(inside, eps, 1.0)
-
-    if PADDED_C <= WHOLE:
-        z = to_operand(normalize_whole(X, 1, inside, NormIn, row_eps, C, PADDED_C), dtype, PRECISION)
-    else:
-        mean, rstd = statistics(X, 1, inside, row_eps, C, CHUNK)
+    z = to_operand(normalize_whole(X, 1, inside, NormIn, row_eps, C, PADDED_C), dtype, PRECISION)
 
     BLOCKS: tl.constexpr = (H + BLOCK_OUT - 1) // BLOCK_OUT
     for block in range(SIDES * BLOCKS):
@@ -85,30 +81,9 @@ def project_kernel(
         weight_row = value_row(FIRST_SIDE + side, start, PADDED_H) + tl.arange(0, BLOCK_OUT)
         value = start_sum(Biases, weight_row, BLOCK_PAIRS, HAS_BIAS)
         gate = start_sum(Biases, weight_row + 64, BLOCK_PAIRS, HAS_BIAS)
-        if PADDED_C <= WHOLE:
-            value = add_linear(value, z, Inputs, weight_row, tl.arange(0, PADDED_C), PADDED_C, PRECISION)
-            gate = add_linear(gate, z, Inputs, weight_row + 64, tl.arange(0, PADDED_C), PADDED_C, PRECISION)
-        else:
-            for first in range(0, C, CHUNK):
-                chunk = first + tl.arange(0, CHUNK)
-                part = to_operand(
-                    normalize_chunk(X, 1, inside, NormIn, mean, rstd, chunk, C, PADDED_C), dtype, PRECISION
-                )
-                value = add_linear(value, part, Inputs, weight_row, chunk, PADDED_C, PRECISION)
-                gate = add_linear(gate, part, Inputs, weight_row + 64, chunk, PADDED_C, PRECISION)
+        value = add_linear(value, z, Inputs, weight_row, tl.arange(0, PADDED_C), PADDED_C, PRECISION)
+        gate = add_linear(gate, z, Inputs, weight_row + 64, tl.arange(0, PADDED_C), PADDED_C, PRECISION)
         gated = to_operand(value * sigmoid(gate, FAST_SIGMOID) * mask[:, None], dtype, PRECISION)
         store_channels(
             Planes + tl.cast(side * H, tl.int64) * plane_size + position, plane_size, stored, channel, gated, H
         )
-
-    if Gates is not None:
-        for start in range(0, G, BLOCK_OUT):
-            channel = start + tl.arange(0, BLOCK_OUT)
-            gate = start_sum(Biases, 4 * PADDED_H + channel, BLOCK_PAIRS, HAS_BIAS)
-            for first in range(0, C, CHUNK):
-                chunk = first + tl.arange(0, CHUNK)
-                part = to_operand(
-                    normalize_chunk(X, 1, inside, NormIn, mean, rstd, chunk, C, PADDED_C), dtype, PRECISION
-                )
-                gate = add_linear(gate, part, Inputs, 4 * PADDED_H + channel, chunk, PADDED_C, PRECISION)
-            store_channels(Gates + position, plane_size, stored, channel, sigmoid(gate, FAST_SIGMOID), G)

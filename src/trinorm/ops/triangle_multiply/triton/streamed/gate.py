@@ -1,15 +1,16 @@
 """The gradients of a map's result and of its gate's, where they meet as `value * sigmoid(gate)`."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from trinorm.blocks.tilings import Key, candidates, tiled
-from trinorm.blocks.triton.linear import add_linear, has_fast_sigmoid, sigmoid, start_sum
-from trinorm.blocks.triton.operands import add_product, locate_tile, store_operand
+from trinorm.blocks.triton.linear import has_fast_sigmoid, sigmoid
+from trinorm.blocks.triton.operands import locate_tile, store_operand
 from trinorm.blocks.triton.tiles import named_strides, scaled
+from trinorm.ops.triangle_multiply.triton.streamed.maps import Map, apply_both
 from trinorm.ops.triangle_multiply.triton.streamed.slots import SIZES, Block, View, find_slots, offsets, read, write
 from trinorm.ops.triangle_multiply.triton.tiles import masked, through_gate
 from trinorm.tuning.tunable import Tunable
@@ -17,33 +18,40 @@ from trinorm.tuning.tunable import Tunable
 TUNABLE = Tunable("triangle.gate_backward", Key, candidates)
 
 
-class Map(NamedTuple):
-    operand: Tensor
-    weights: Tensor
-    bias: Tensor | None
-    gradient: Tensor  # of its result, to be written
-
-
 def gate_backward(
-    block: Block, value: Map, gate: Map, upstream: View | Tensor, factor: Tensor | None, gated: View | None = None
+    block: Block,
+    value: Map,
+    gate: Map,
+    gradients: Sequence[Tensor],
+    upstream: View | Tensor,
+    factor: Tensor | None,
+    gated: View | None = None,
 ) -> None:
-    """`upstream` is planes with their mask, pairs with their `update_scale`, or an operand.
+    """Write the two maps' `gradients`, and to `gated` their result, `value * sigmoid(gate)`.
 
-    Maps with one operand are a side's, whose weights alternate. `gated` gets `value * sigmoid(gate)`.
+    `upstream` is planes with their mask, pairs with their `update_scale`, or an operand.
     """
-    plan, units, is_side = block.plan, value.gradient.shape[1], value.operand is gate.operand
+    plan, units, is_side = block.plan, gradients[0].shape[1], value.operand is gate.operand
     grid, tiling = tiled(plan, TUNABLE, block.arithmetic, 2, block.length, units)
     source = upstream if isinstance(upstream, View) else View(upstream, (), units)
     plan.launch(
         gate_backward_kernel,
         grid,
-        *(None if is_side else value.operand, *value[1:], *gate, source.tensor, factor, gated and gated.tensor),
+        *(
+            None if is_side else value.operand,
+            *value[1:],
+            *gate,
+            *gradients,
+            source.tensor,
+            factor,
+            gated and gated.tensor,
+        ),
         **block.settings(),
         **named_strides("factor", factor),
         strides=(gated or source).strides,
         WIDTH=(gated or source).width,
         UNITS=units,
-        PITCH=value.gradient.stride(0),
+        PITCH=gradients[0].stride(0),
         VALUE_DEPTH=value.operand.shape[1],
         GATE_DEPTH=gate.operand.shape[1],
         SCALE_STEP=0 if factor is None or is_side else factor.stride(3),
@@ -68,7 +76,7 @@ def read_upstream(
 
 @triton.jit(do_not_specialize=SIZES)
 def gate_backward_kernel(
-    V, ValueWeights, ValueBias, DValue, Z, GateWeights, GateBias, DGate, Upstream, Factor, Gated,
+    V, ValueWeights, ValueBias, Z, GateWeights, GateBias, DValue, DGate, Upstream, Factor, Gated,
     first, end, rows, columns, padded_rows, padded_columns, strides, factor_batch, factor_row, factor_column,
     WIDTH: tl.constexpr, UNITS: tl.constexpr, PITCH: tl.constexpr, VALUE_DEPTH: tl.constexpr, GATE_DEPTH: tl.constexpr,
     SCALE_STEP: tl.constexpr, FAST_SIGMOID: tl.constexpr, PRECISION: tl.constexpr,
@@ -77,23 +85,25 @@ def gate_backward_kernel(
     slot, unit = locate_tile(UNITS, BLOCK_ROWS, BLOCK_COLUMNS)
     start = first + (tl.program_id(0) // (UNITS // BLOCK_COLUMNS)).to(tl.int64) * BLOCK_ROWS
     tile = find_slots(start, end, rows, columns, padded_rows, padded_columns, BLOCK_ROWS)
-    map_row = unit + unit // 64 * 64 if V is None else unit
-    value = start_sum(ValueBias, map_row, BLOCK_ROWS, ValueBias is not None)
-    gate = start_sum(GateBias, map_row, BLOCK_ROWS, GateBias is not None)
     in_factor = offsets((factor_batch, factor_row, factor_column), tile)
     # In 16 bits, the registers can hold the upstream gradient during the products, which saves a sixth of the time.
     EARLY: tl.constexpr = Z.dtype.element_ty.primitive_bitwidth == 16
     if EARLY and Gated is None:
         upstream = read_upstream(Upstream, strides, Factor, in_factor, tile, unit, V is None, SCALE_STEP, WIDTH)
-    if V is None:
-        for step in range(0, GATE_DEPTH, BLOCK_DEPTH):
-            channel = step + tl.arange(0, BLOCK_DEPTH)
-            z = tl.load(Z + slot[:, None] * GATE_DEPTH + channel[None, :])
-            value = add_linear(value, z, ValueWeights, map_row, channel, GATE_DEPTH, PRECISION)
-            gate = add_linear(gate, z, GateWeights, map_row, channel, GATE_DEPTH, PRECISION)
-    else:
-        value = add_product(value, V, ValueWeights, slot, map_row, VALUE_DEPTH, BLOCK_DEPTH, PRECISION)
-        gate = add_product(gate, Z, GateWeights, slot, map_row, GATE_DEPTH, BLOCK_DEPTH, PRECISION)
+    value, gate = apply_both(
+        V,
+        ValueWeights,
+        ValueBias,
+        Z,
+        GateWeights,
+        GateBias,
+        slot,
+        unit,
+        VALUE_DEPTH,
+        GATE_DEPTH,
+        BLOCK_DEPTH,
+        PRECISION,
+    )
 
     opening = sigmoid(gate, FAST_SIGMOID)
     if Gated is not None:

@@ -1,5 +1,6 @@
 """A *slot* is a position in the planes: a pair, or padding. The operands have a row for each slot of a block."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,8 +14,9 @@ from trinorm.ops.triangle_multiply.planes import LENGTH_MULTIPLE
 from trinorm.runtime.plans import Plan
 from trinorm.runtime.sizes import ceil_div, next_power_of_two, round_up
 
-# The operands take as many bytes as x, within these limits. Small blocks leave the card idle.
+# The backward pass's operands take as many bytes as x, within these limits. Small blocks leave the card idle.
 OPERAND_BYTES = (256 << 20, 1 << 30)
+FORWARD_BYTES = 128 << 20
 # Every tile divides it. So it does the number of slots, except in a shard, whose rows are not padded.
 SLOTS_MULTIPLE = LENGTH_MULTIPLE**2
 SIZES = ["rows", "columns", "factor_batch", "factor_row", "factor_column"]
@@ -55,9 +57,9 @@ class Block:
         end = self.padded[0].numel() if self.padded[0].numel() % SLOTS_MULTIPLE else None
         return named | {"end": end, "PRECISION": dot_precision(self.arithmetic, self.plan.facts)}
 
-    def split(self, bytes_per_slot: int) -> list["Block"]:
+    def split(self, bytes_per_slot: int, budget: int | None = None) -> list["Block"]:
         """The first is the longest."""
-        budget = min(max(self.x.nbytes, OPERAND_BYTES[0]), OPERAND_BYTES[1])
+        budget = budget or min(max(self.x.nbytes, OPERAND_BYTES[0]), OPERAND_BYTES[1])
         most, wave = ceil_div(budget, bytes_per_slot), self.plan.facts.sm_count * SLOTS_MULTIPLE
         # Whole waves of tiles leave no multiprocessor idle at a block's end.
         most = round_up(most, SLOTS_MULTIPLE) if most < wave or most >= self.length else most // wave * wave
@@ -65,6 +67,16 @@ class Block:
             Block(self.plan, self.arithmetic, self.x, self.padded, first, min(most, self.length - first))
             for first in range(0, self.length, most)
         ]
+
+    def with_operands(self, widths: Sequence[int]) -> Iterator[tuple["Block", list[Tensor]]]:
+        """For the forward pass, whose stages share one buffer, since an in-place call holds all of them at once."""
+        dtype, common = self.padded.dtype, self.plan.common
+        blocks = self.split(sum(widths) * dtype.itemsize, FORWARD_BYTES)
+        if len(common.get("operands", ())) < (size := blocks[0].length * sum(widths)):
+            common["operands"] = self.plan.new((size,), dtype)
+        spaces = common["operands"][:size].view(-1, blocks[0].length).split(list(widths))
+        operands = [space.view(blocks[0].length, -1) for space in spaces]
+        return ((block, [operand[: block.length] for operand in operands]) for block in blocks)
 
 
 @dataclass(frozen=True)
