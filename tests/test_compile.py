@@ -24,6 +24,7 @@ RESIDENT = {
 SPILLS = {
     "attention_hopper_kernel": 64,
     "attention_kernel": 48,
+    "bias_backward_hopper_kernel": 16,
     "finish_backward_hopper_kernel": 112,
     "finish_backward_kernel": 192,
     "finish_backward_streamed_hopper_kernel": 112,

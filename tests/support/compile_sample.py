@@ -21,6 +21,8 @@ from trinorm.tuning.buckets import both_passes, plans_of, usual_rehearsals
 from trinorm.tuning.compile_worker import CompileOnlyDriver
 
 TUNED_ARCH = "sm_90"
+# Its passes for tensor memory reject code that other targets accept, so each kernel's plainest call is always compiled.
+BRITTLE_ARCH = "sm_100"
 COPIES = {"loads": "UTMALDG", "stores": "UTMASTG"}
 # Where shared memory runs out first, and where no load is aligned.
 AWKWARD = (([1024], torch.float32), ([1024], torch.bfloat16), ([50], torch.float16))
@@ -45,6 +47,8 @@ def sample(facts, chance):
         # The other targets cover the unusual forms of the portable kernels.
         if name not in usual or ".hopper." in name:
             yield name, chance.choice(launches), False
+        if facts.arch == BRITTLE_ARCH:
+            yield name, launches[0], False
     if hinted := [(name, each) for name, launches in usual.items() for each in launches if each.evict_first]:
         yield *chance.choice(hinted), True
 

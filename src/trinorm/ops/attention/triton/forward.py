@@ -98,7 +98,9 @@ def mean_value(value_tiles, keys, D: tl.constexpr):
 
 @triton.jit
 def has_doubts(total, first, queries):
-    return tl.max(((first + tl.arange(0, total.shape[0]) < queries) & ~is_trusted(total)).to(tl.int32), 0) > 0
+    doubts = ((first + tl.arange(0, total.shape[0]) < queries) & ~is_trusted(total)).to(tl.int32)
+    # For Blackwell, Triton 3.6 fails to compile a product that is reduced along one axis and then along the other.
+    return tl.max(doubts[:, None]) > 0
 
 
 @triton.jit
