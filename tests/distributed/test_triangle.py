@@ -11,7 +11,7 @@ from support import sharded_triangles as on_each_rank
     ("count", "length", "width", "hidden", "options"),
     [
         (2, 5, 8, 5, {"direction": "incoming", "gate": "before", "dtype": torch.float16, "memory": "low"}),
-        (2, 2, 136, 4, {"autocast": torch.bfloat16}),  # wide enough for a stored gate
+        (2, 2, 136, 4, {"autocast": torch.bfloat16}),  # wide enough for streamed maps
         (3, 7, 8, 4, {"add_input": True}),
         (4, 5, 8, 6, {"direction": "incoming", "dtype": torch.bfloat16}),
     ],
@@ -97,12 +97,14 @@ def test_memory_and_traffic_follow_their_formulas(teams, count):
     length, width = 192, 48
     buffers = 6 / width
     # In training the result is still held during the backward pass, which makes 5 shares 6.
+    # The portable kernels also hold the normalized input, padded to 64 channels.
+    training = 6 + 64 / width
     for options, shares, kept_shares, exchanges in [
         ({}, 3, 0, 3),
         ({"memory": "low"}, 2, 0, 3),
         ({"inplace": True}, 2, 0, 3),
-        ({"training": True}, 6, 3, 6),
-        ({"training": True, "memory": "low"}, 6, 0, 9),
+        ({"training": True}, training, 3, 6),
+        ({"training": True, "memory": "low"}, training, 0, 9),
     ]:
         for peak, sent, kept in teams[count](on_each_rank.usage, length, width, **options):
             assert shares / count <= peak <= shares / count + buffers + 1e-9, options

@@ -24,7 +24,7 @@ from trinorm.runtime.launch import Launch, recording
 
 
 def is_fused(stages):
-    return stages >= {"project", "finish"} and has_backward(stages)
+    return (stages >= {"project", "finish"} or "gated" in stages) and has_backward(stages)
 
 
 def by_rows(pairs, mesh):
