@@ -99,6 +99,8 @@ def fault_of(launch, facts, version):
         return f"{launch['kernel']} has other L2 hints in its machine code than it asked for: {launch['hints']}"
     if launch["shared"] > facts.shared_memory:
         return f"{launch['kernel']} needs {launch['shared']} bytes of shared memory, of {facts.shared_memory}"
+    if launch["tensor_memory"] > 512:
+        return f"{launch['kernel']} needs {launch['tensor_memory']} columns of tensor memory, of 512"
     if launch["unset"]:
         return f"{launch['kernel']} may multiply through unset descriptors, at {launch['unset']}"
     if launch["overwritten"]:

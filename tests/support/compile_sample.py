@@ -21,8 +21,6 @@ from trinorm.tuning.buckets import both_passes, plans_of, usual_rehearsals
 from trinorm.tuning.compile_worker import CompileOnlyDriver
 
 TUNED_ARCH = "sm_90"
-# Its passes for tensor memory reject code that other targets accept, so each kernel's plainest call is always compiled.
-BRITTLE_ARCH = "sm_100"
 COPIES = {"loads": "UTMALDG", "stores": "UTMASTG"}
 # Where shared memory runs out first, and where no load is aligned.
 AWKWARD = (([1024], torch.float32), ([1024], torch.bfloat16), ([50], torch.float16))
@@ -47,8 +45,11 @@ def sample(facts, chance):
         # The other targets cover the unusual forms of the portable kernels.
         if name not in usual or ".hopper." in name:
             yield name, chance.choice(launches), False
-        if facts.arch == BRITTLE_ARCH:
-            yield name, launches[0], False
+    # This release's passes for tensor memory reject, or find no room for, attention kernels that suit other targets.
+    if facts.has_tensor_memory and triton.__version__.startswith("3.6."):
+        attention = both_passes([each for each in cases if each[0].name == "biased_attention"])
+        for name, launches in variants(attention, facts).items():
+            yield from ((name, launch, False) for launch in launches)
     if hinted := [(name, each) for name, launches in usual.items() for each in launches if each.evict_first]:
         yield *chance.choice(hinted), True
 
@@ -67,6 +68,7 @@ def main(arch, seed):
             report["error"] = f"{type(error).__name__}: {str(error)[-1000:]}"
         else:
             report |= {"shared": compiled.metadata.shared, "spilled": spilled_bytes(compiled) if must_not_spill else 0}
+            report["tensor_memory"] = getattr(compiled.metadata, "tmem_size", 0) or 0
             code = cuobjdump(compiled, "-sass") if arch == TUNED_ARCH else ""
             report["unset"] = unset_descriptors(code) if code else []
             report["overwritten"] = overwritten_operands(compiled.asm["ttgir"]) if code else []

@@ -33,6 +33,8 @@ def candidates(key: Key, facts: DeviceFacts) -> list[Config]:
     configs = [Config(64, 64, 4, 3), Config(32, 128, 4, 3), Config(64, 128, 8, 3), Config(32, 64, 4, 2)]
     if key.arithmetic == "ieee":
         configs = [Config(32, 128, 8, 2), Config(32, 64, 4, 2)]
+        if facts.has_tensor_memory and key.head_size > 32:
+            configs.pop(0)  # it would need 640 columns of that memory, of 512
     return fitting(configs, key, facts, query_tiles=2, key_tiles=0)
 
 

@@ -43,8 +43,12 @@ def candidates(key: Key, facts: DeviceFacts) -> list[Config]:
     large = [Config(128, 128, step, 8, 3), Config(64, 128, 32, 4, 3), Config(128, 128, 32, 8, 4)]
     small = [Config(64, 64, step, 4, 3), Config(64, 128, step, 4, 2), Config(64, 64, 32, 4, 3)]
     configs = large + small if key.size == "many" and key.is_joined else small + large
+    # With tensor memory, Triton 3.6 gives the three products of fp32 up to a stage more than it is asked for.
+    spare = key.arithmetic == "ieee" and facts.has_tensor_memory
     return [
-        each for each in configs if each.stages * (each.rows + each.columns) * each.depth * entry <= facts.shared_memory
+        each
+        for each in configs
+        if (each.stages + spare) * (each.rows + each.columns) * each.depth * entry <= facts.shared_memory
     ]
 
 
