@@ -24,6 +24,11 @@ class DeviceFacts:
         return int(self.arch[3:]) if self.arch.startswith("sm_") else 0
 
     @property
+    def has_ampere_products(self) -> bool:
+        """Whether it is an NVIDIA card from before Hopper, whose products take their operands from registers."""
+        return 0 < self.capability < 90
+
+    @property
     def has_tensor_memory(self) -> bool:
         """Whether products are summed outside the registers, as on Blackwell's data-centre cards."""
         return self.capability // 10 in (10, 11)

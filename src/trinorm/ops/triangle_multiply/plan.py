@@ -48,7 +48,7 @@ def backward(plan: Plan, given: Tensors, results: Tensors, options: Options) -> 
         return planes
 
     stages.finish_backward(plan, packed, x, t, dy, scale, dt, dz, options.product_scale(x.shape[1]), totals)
-    stages.project_backward(plan, packed, x, mask, gradient_of, dz, dx, dy if options.add_input else None, totals)
+    stages.project_backward(plan, packed, x, mask, gradient_of, dz, dy if options.add_input else None, dx, totals)
 
 
 def prepare(plan: Plan, given: Tensors, options: Options) -> tuple[Tensor, Tensor | None, Tensor | None, Packed]:

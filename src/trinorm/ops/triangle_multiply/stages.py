@@ -122,8 +122,8 @@ def project_backward(
     mask: Tensor | None,
     gradient_of: Callable[[str], Tensor],
     dz: Tensor,
-    dx: Tensor,
     residual: Tensor | None,
+    dx: Tensor,
     totals: Tensors,
 ) -> None:
     """Write x's gradient plus `residual` to the dense `dx`. That may be `dz`, which is used up.

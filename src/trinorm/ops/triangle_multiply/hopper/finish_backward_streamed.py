@@ -8,7 +8,7 @@ from torch import Tensor
 from trinorm.blocks.hopper.inbox import open_inbox
 from trinorm.blocks.hopper.launching import pair_blocks
 from trinorm.blocks.hopper.layouts import BLOCK, DOUBLE, halves, widen
-from trinorm.blocks.hopper.linear import as_operand, hidden_zero, stream_matrix, streamed_linear, with_bias
+from trinorm.blocks.hopper.linear import as_operand, hidden_zero, streamed_linear, with_bias
 from trinorm.blocks.hopper.norm import statistics
 from trinorm.blocks.hopper.scale import load_scale, scale_form
 from trinorm.blocks.hopper.scheduler import locate, run_fed_workers, wait_for_earlier_kernels
@@ -30,6 +30,7 @@ from trinorm.ops.triangle_multiply.hopper.streamed_backward import (
     rotated,
     send_gradients,
     start_norm_backward,
+    stream_weights,
     through_gate,
 )
 from trinorm.ops.triangle_multiply.packing import Packed
@@ -74,14 +75,6 @@ def launch(
         sweep.sums.add(block, ["out"], d_out, u)
         sweep.sums.add(block, ["out_gate"], d_gate, z)
     sweep.write_totals()
-
-
-@gluon.jit
-def stream_weights(arguments, WORKER: gl.constexpr, S: gl.constexpr):
-    Maps, weights, ring = arguments[0]
-    ring = ring.for_producer()
-    for _ in range(gl.program_id(0) * 2, arguments[1][0], gl.num_programs(0) * 2):
-        ring = stream_matrix(Maps, 0, weights, ring, 4 * GROUPS, BLOCKS)
 
 
 @gluon.jit

@@ -9,7 +9,7 @@ from trinorm.blocks.hopper.activations import sigmoid
 from trinorm.blocks.hopper.inbox import open_inbox
 from trinorm.blocks.hopper.launching import pair_blocks
 from trinorm.blocks.hopper.layouts import BLOCK, halves, side_by_side, widen
-from trinorm.blocks.hopper.linear import as_operand, new_sum, stream_matrix, with_bias
+from trinorm.blocks.hopper.linear import as_operand, new_sum, with_bias
 from trinorm.blocks.hopper.norm import statistics
 from trinorm.blocks.hopper.scheduler import locate, run_fed_workers, wait_for_earlier_kernels
 from trinorm.blocks.hopper.staging import open_staging, wait_for_staging
@@ -29,6 +29,7 @@ from trinorm.ops.triangle_multiply.hopper.streamed_backward import (
     rotated,
     send_gradients,
     start_norm_backward,
+    stream_weights,
     through_gate,
 )
 from trinorm.ops.triangle_multiply.packing import Packed
@@ -81,14 +82,6 @@ def launch(
         )
         sweep.sums.add(block, SIDE_MAPS, d_maps, z)
     sweep.write_totals()
-
-
-@gluon.jit
-def stream_weights(arguments, WORKER: gl.constexpr, S: gl.constexpr):
-    Inputs, weights, ring = arguments[0]
-    ring = ring.for_producer()
-    for _ in range(gl.program_id(0) * 2, arguments[1][0], gl.num_programs(0) * 2):
-        ring = stream_matrix(Inputs, 0, weights, ring, 2 * BLOCKS, BLOCKS)
 
 
 @gluon.jit

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from trinorm.blocks.hopper.launching import THREE_WARPGROUPS, pair_blocks
 from trinorm.blocks.hopper.layouts import as_matrix, indices, new_buffers, widen
+from trinorm.blocks.hopper.linear import stream_matrix
 from trinorm.blocks.hopper.norm import read_normalized, read_standardized
 from trinorm.blocks.hopper.ring import new_barriers, new_ring
 from trinorm.blocks.hopper.staging import open_staging, publish, wait_for_staging
@@ -69,6 +70,15 @@ def new_memory(Pairs, Matrix):
     SLOTS: gl.constexpr = 7
     workers = new_buffers(Pairs, 2 * BLOCKS), new_buffers(Pairs, 2), new_buffers(Pairs, 4), new_barriers(6)
     return (new_buffers(Matrix, SLOTS), new_ring(SLOTS, 2)), workers
+
+
+@gluon.jit
+def stream_weights(arguments, WORKER: gl.constexpr, S: gl.constexpr):
+    """Either stage takes four maps, stacked, in each round."""
+    Maps, weights, ring = arguments[0]
+    ring = ring.for_producer()
+    for _ in range(gl.program_id(0) * 2, arguments[1][0], gl.num_programs(0) * 2):
+        ring = stream_matrix(Maps, 0, weights, ring, 4 * GROUPS, BLOCKS)
 
 
 @gluon.jit

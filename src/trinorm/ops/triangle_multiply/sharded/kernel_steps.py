@@ -35,4 +35,4 @@ def project_backward(plan: Plan, given: Tensors, results: Tensors, step: Step) -
     x, mask, _, packed = prepare(plan, given, step.options)
     dz, dx = given["dz"].view(x.shape), results["x"].view(x.shape)
     d_sides = {"left": given["da"], "right": given["db"]}
-    stages.project_backward(plan, packed, x, mask, d_sides.__getitem__, dz, dx, residual, results)
+    stages.project_backward(plan, packed, x, mask, d_sides.__getitem__, dz, residual, dx, results)

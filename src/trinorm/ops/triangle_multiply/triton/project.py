@@ -25,7 +25,7 @@ from trinorm.tuning.tunable import Tunable
 def candidates(key: Key, facts: DeviceFacts) -> list[Config]:
     """In 16 bits, this stage writes faster in runs of 128 pairs, except with Ampere's products."""
     configs = forward_candidates(key, facts)
-    return configs if 0 < facts.capability < 90 else sorted(configs, key=lambda each: each != Config(128, 64, 8, 2))
+    return configs if facts.has_ampere_products else sorted(configs, key=lambda each: each != Config(128, 64, 8, 2))
 
 
 TUNABLE = Tunable("triangle.project", Key, candidates)

@@ -32,7 +32,7 @@ class Config:
 
 def candidates(key: Key, facts: DeviceFacts) -> list[Config]:
     # Ampere's products stage more of their operands, which leaves no room for a second tile.
-    return [Config(32, 1)] if 0 < facts.capability < 90 else [Config(32, 3), Config(32, 2), Config(64, 2)]
+    return [Config(32, 1)] if facts.has_ampere_products else [Config(32, 3), Config(32, 2), Config(64, 2)]
 
 
 def launch_resident(
@@ -55,7 +55,7 @@ def launch_resident(
     settings |= layout_settings(packed, plan.facts, x, planes) | {"tiles": tiles, "SUMS_LENGTH": length_of(parts)}
     settings |= {"BLOCK_PAIRS": config.pairs, "STAGES": config.stages, "num_warps": warps}
     # For Ampere, the assembler would otherwise spill about four times as much.
-    settings |= {"maxnreg": 255} if 0 < plan.facts.capability < 90 else {}
+    settings |= {"maxnreg": 255} if plan.facts.has_ampere_products else {}
     z = _normalized_input(plan, packed, x, planes)
     plan.launch(kernel, (programs,), z, planes, packed.inputs, packed.vectors, *pointers, sums, **settings)
     if sums is not None:

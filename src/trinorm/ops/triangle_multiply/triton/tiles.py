@@ -31,7 +31,7 @@ def forward_candidates(key: Key, facts: DeviceFacts) -> list[Config]:
     if facts.shared_memory < 160_000:
         return small
     large = [Config(64, 64, 4, 2), Config(128, 64, 8, 2), Config(128, 32, 4, 2)]
-    return small + large if 0 < facts.capability < 90 else large + small
+    return small + large if facts.has_ampere_products else large + small
 
 
 def layout_settings(packed: Packed, facts: DeviceFacts, x: Tensor, planes: Tensor) -> dict[str, Any]:

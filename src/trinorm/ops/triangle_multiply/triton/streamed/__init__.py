@@ -1,1 +1,1 @@
-"""Steps of the backward stages for any width and arithmetic. Each is a kernel, whose results pass through memory."""
+"""Steps of the stages for any width and arithmetic. Each is a kernel, whose results pass through memory."""

@@ -7,10 +7,10 @@ import triton.language as tl
 from torch import Tensor
 
 from trinorm.blocks.tilings import Key, candidates, tiled
-from trinorm.blocks.triton.linear import has_fast_sigmoid, sigmoid
+from trinorm.blocks.triton.linear import sigmoid
 from trinorm.blocks.triton.operands import locate_tile, store_operand
-from trinorm.blocks.triton.tiles import named_strides, scaled
-from trinorm.ops.triangle_multiply.triton.streamed.maps import Map, apply_both
+from trinorm.blocks.triton.tiles import scaled
+from trinorm.ops.triangle_multiply.triton.streamed.maps import Map, apply_both, map_arguments
 from trinorm.ops.triangle_multiply.triton.streamed.slots import SIZES, Block, View, find_slots, offsets, read, write
 from trinorm.ops.triangle_multiply.triton.tiles import masked, through_gate
 from trinorm.tuning.tunable import Tunable
@@ -31,31 +31,19 @@ def gate_backward(
 
     `upstream` is planes with their mask, pairs with their `update_scale`, or an operand.
     """
-    plan, units, is_side = block.plan, gradients[0].shape[1], value.operand is gate.operand
+    plan, units = block.plan, gradients[0].shape[1]
     grid, tiling = tiled(plan, TUNABLE, block.arithmetic, 2, block.length, units)
     source = upstream if isinstance(upstream, View) else View(upstream, (), units)
+    maps, settings = map_arguments(block, value, gate, factor)
     plan.launch(
         gate_backward_kernel,
         grid,
-        *(
-            None if is_side else value.operand,
-            *value[1:],
-            *gate,
-            *gradients,
-            source.tensor,
-            factor,
-            gated and gated.tensor,
-        ),
-        **block.settings(),
-        **named_strides("factor", factor),
+        *(*maps, *gradients, source.tensor, factor, gated and gated.tensor),
+        **settings,
         strides=(gated or source).strides,
         WIDTH=(gated or source).width,
         UNITS=units,
         PITCH=gradients[0].stride(0),
-        VALUE_DEPTH=value.operand.shape[1],
-        GATE_DEPTH=gate.operand.shape[1],
-        SCALE_STEP=0 if factor is None or is_side else factor.stride(3),
-        FAST_SIGMOID=has_fast_sigmoid(block.arithmetic, plan.facts),
         **tiling,
     )
 
@@ -91,19 +79,9 @@ def gate_backward_kernel(
     if EARLY and Gated is None:
         upstream = read_upstream(Upstream, strides, Factor, in_factor, tile, unit, V is None, SCALE_STEP, WIDTH)
     value, gate = apply_both(
-        V,
-        ValueWeights,
-        ValueBias,
-        Z,
-        GateWeights,
-        GateBias,
-        slot,
-        unit,
-        VALUE_DEPTH,
-        GATE_DEPTH,
-        BLOCK_DEPTH,
-        PRECISION,
-    )
+        V, ValueWeights, ValueBias, Z, GateWeights, GateBias, slot, unit,
+        VALUE_DEPTH, GATE_DEPTH, BLOCK_DEPTH, PRECISION,
+    )  # fmt: skip
 
     opening = sigmoid(gate, FAST_SIGMOID)
     if Gated is not None:

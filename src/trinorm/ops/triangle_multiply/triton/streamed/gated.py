@@ -5,16 +5,15 @@ import triton.language as tl
 from torch import Tensor
 
 from trinorm.blocks.tilings import Key, candidates, tiled
-from trinorm.blocks.triton.linear import has_fast_sigmoid, sigmoid, to_operand
+from trinorm.blocks.triton.linear import sigmoid, to_operand
 from trinorm.blocks.triton.operands import locate_tile, store_operand
-from trinorm.blocks.triton.tiles import named_strides, scaled
-from trinorm.ops.triangle_multiply.triton.streamed.maps import Map, apply_both, apply_one
+from trinorm.blocks.triton.tiles import scaled
+from trinorm.ops.triangle_multiply.triton.streamed.maps import Map, apply_both, apply_one, map_arguments
 from trinorm.ops.triangle_multiply.triton.streamed.slots import SIZES, Block, View, find_slots, offsets, read, write
 from trinorm.runtime.sizes import round_up
 from trinorm.tuning.tunable import Tunable
 
 TUNABLE = Tunable("triangle.gated", Key, candidates)
-_NO_MAP = (None, None, None)
 
 
 def gated(
@@ -30,23 +29,18 @@ def gated(
     `result` is planes with their mask, pairs with their `update_scale`, or an operand, which is multiplied in place.
     """
     target = result if isinstance(result, View) else View(result, (), result.shape[1])
-    plan, units, is_side = block.plan, round_up(target.width, 64), value and gate and value.operand is gate.operand
+    plan, units = block.plan, round_up(target.width, 64)
     grid, tiling = tiled(plan, TUNABLE, block.arithmetic, 2 if value and gate else 1, block.length, units)
-    maps = *((None, *value[1:]) if value and is_side else value or _NO_MAP), *(gate or _NO_MAP)
+    maps, settings = map_arguments(block, value, gate, factor)
     plan.launch(
         gated_kernel,
         grid,
         *(*maps, factor, addend and addend.tensor, target.tensor),
-        **block.settings(),
-        **named_strides("factor", factor),
+        **settings,
         strides=target.strides or None,
         addend_strides=addend and addend.strides,
         WIDTH=target.width,
         UNITS=units,
-        VALUE_DEPTH=value and value.operand.shape[1],
-        GATE_DEPTH=gate and gate.operand.shape[1],
-        SCALE_STEP=0 if factor is None or is_side else factor.stride(3),
-        FAST_SIGMOID=has_fast_sigmoid(block.arithmetic, plan.facts),
         **tiling,
     )
 

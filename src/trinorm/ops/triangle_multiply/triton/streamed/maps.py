@@ -1,14 +1,16 @@
 """A map and its gate, applied to operands."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from trinorm.blocks.triton.linear import add_linear, start_sum
+from trinorm.blocks.triton.linear import add_linear, has_fast_sigmoid, start_sum
 from trinorm.blocks.triton.operands import add_product
+from trinorm.blocks.triton.tiles import named_strides
 from trinorm.ops.triangle_multiply.packing import Packed
+from trinorm.ops.triangle_multiply.triton.streamed.slots import Block
 
 
 class Map(NamedTuple):
@@ -25,6 +27,24 @@ def side_maps(packed: Packed, z: Tensor, side: int) -> tuple[Map, Map]:
 
 def output_gate(packed: Packed, z: Tensor) -> Map:
     return _input_map(packed, z, 4 * packed.padded[1])
+
+
+def map_arguments(
+    block: Block, value: Map | None, gate: Map | None, factor: Tensor | None
+) -> tuple[list[Tensor | None], dict[str, Any]]:
+    """The six leading pointers and the settings of a kernel that applies these maps, and a mask or `update_scale`."""
+    is_side = value is not None and gate is not None and value.operand is gate.operand
+    pointers: list[Tensor | None] = [*(value or [None] * 3), *(gate or [None] * 3)]
+    if is_side:
+        pointers[0] = None
+    return pointers, {
+        **block.settings(),
+        **named_strides("factor", factor),
+        "VALUE_DEPTH": None if value is None else value.operand.shape[1],
+        "GATE_DEPTH": None if gate is None else gate.operand.shape[1],
+        "SCALE_STEP": 0 if factor is None or is_side else factor.stride(3),
+        "FAST_SIGMOID": has_fast_sigmoid(block.arithmetic, block.plan.facts),
+    }
 
 
 def _input_map(packed: Packed, z: Tensor, row: int) -> Map:
