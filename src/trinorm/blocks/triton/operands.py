@@ -7,11 +7,15 @@ from trinorm.blocks.triton.linear import add_linear, to_operand
 
 
 @triton.jit
+def first_row(COLUMNS: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr):
+    return (tl.program_id(0) // (COLUMNS // BLOCK_COLUMNS)).to(tl.int64) * BLOCK_ROWS
+
+
+@triton.jit
 def locate_tile(COLUMNS: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr):
     """This program's rows and columns. Neighbours share their rows, through L2."""
-    ACROSS: tl.constexpr = COLUMNS // BLOCK_COLUMNS
-    row = (tl.program_id(0) // ACROSS).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
-    return row, tl.program_id(0) % ACROSS * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)
+    row = first_row(COLUMNS, BLOCK_ROWS, BLOCK_COLUMNS) + tl.arange(0, BLOCK_ROWS)
+    return row, tl.program_id(0) % (COLUMNS // BLOCK_COLUMNS) * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)
 
 
 @triton.jit

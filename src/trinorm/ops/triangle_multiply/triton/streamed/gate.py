@@ -8,7 +8,7 @@ from torch import Tensor
 
 from trinorm.blocks.tilings import Key, candidates, tiled
 from trinorm.blocks.triton.linear import sigmoid
-from trinorm.blocks.triton.operands import locate_tile, store_operand
+from trinorm.blocks.triton.operands import first_row, locate_tile, store_operand
 from trinorm.blocks.triton.tiles import scaled
 from trinorm.ops.triangle_multiply.triton.streamed.maps import Map, apply_both, map_arguments
 from trinorm.ops.triangle_multiply.triton.streamed.slots import SIZES, Block, View, find_slots, offsets, read, write
@@ -71,7 +71,7 @@ def gate_backward_kernel(
     BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr, BLOCK_DEPTH: tl.constexpr,
 ):  # fmt: skip
     slot, unit = locate_tile(UNITS, BLOCK_ROWS, BLOCK_COLUMNS)
-    start = first + (tl.program_id(0) // (UNITS // BLOCK_COLUMNS)).to(tl.int64) * BLOCK_ROWS
+    start = first + first_row(UNITS, BLOCK_ROWS, BLOCK_COLUMNS)
     tile = find_slots(start, end, rows, columns, padded_rows, padded_columns, BLOCK_ROWS)
     in_factor = offsets((factor_batch, factor_row, factor_column), tile)
     # In 16 bits, the registers can hold the upstream gradient during the products, which saves a sixth of the time.

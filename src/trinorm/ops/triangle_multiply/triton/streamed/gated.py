@@ -6,7 +6,7 @@ from torch import Tensor
 
 from trinorm.blocks.tilings import Key, candidates, tiled
 from trinorm.blocks.triton.linear import sigmoid, to_operand
-from trinorm.blocks.triton.operands import locate_tile, store_operand
+from trinorm.blocks.triton.operands import first_row, locate_tile, store_operand
 from trinorm.blocks.triton.tiles import scaled
 from trinorm.ops.triangle_multiply.triton.streamed.maps import Map, apply_both, apply_one, map_arguments
 from trinorm.ops.triangle_multiply.triton.streamed.slots import SIZES, Block, View, find_slots, offsets, read, write
@@ -72,7 +72,7 @@ def gated_kernel(
         tl.debug_barrier()  # no thread may overwrite a value that another has yet to read
         store_operand(Result, slot, unit, result, UNITS, PRECISION)
     else:
-        start = first + (tl.program_id(0) // (UNITS // BLOCK_COLUMNS)).to(tl.int64) * BLOCK_ROWS
+        start = first + first_row(UNITS, BLOCK_ROWS, BLOCK_COLUMNS)
         tile = find_slots(start, end, rows, columns, padded_rows, padded_columns, BLOCK_ROWS)
         in_factor = offsets((factor_batch, factor_row, factor_column), tile)
         result = scaled(result, Factor, in_factor, tile[4], unit, SCALE_STEP, WIDTH)

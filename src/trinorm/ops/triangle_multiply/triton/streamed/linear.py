@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from trinorm.blocks.tilings import Key, candidates, tiled
-from trinorm.blocks.triton.operands import add_product, locate_tile
+from trinorm.blocks.triton.operands import add_product, first_row, locate_tile
 from trinorm.ops.triangle_multiply.triton.streamed.slots import Block, View, find_slots, read, write
 from trinorm.tuning.tunable import Tunable
 
@@ -35,7 +35,7 @@ def linear_backward_kernel(
     BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr, BLOCK_DEPTH: tl.constexpr,
 ):  # fmt: skip
     slot, channel = locate_tile(PADDED, BLOCK_ROWS, BLOCK_COLUMNS)
-    start = first + (tl.program_id(0) // (PADDED // BLOCK_COLUMNS)).to(tl.int64) * BLOCK_ROWS
+    start = first + first_row(PADDED, BLOCK_ROWS, BLOCK_COLUMNS)
     tile = find_slots(start, end, rows, columns, padded_rows, padded_columns, BLOCK_ROWS)
     total = tl.zeros([BLOCK_ROWS, BLOCK_COLUMNS], tl.float32)
     total = add_product(total, Gradient, TransposedWeights, slot, channel, DEPTH, BLOCK_DEPTH, PRECISION)

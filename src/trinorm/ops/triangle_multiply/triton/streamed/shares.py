@@ -1,6 +1,7 @@
 """The weights' gradients, which cuBLAS sums. Whole, the operands would take five pair tensors, so blocks take turns."""
 
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -33,9 +34,7 @@ class Sums:
         if (share := self._share(block, layers, "weight", gradient.shape[1], inputs.shape[1])) is not None:
             weight_gradient(self._plan, gradient, inputs, share, block.arithmetic)
         if (share := self._share(block, layers, "bias", _ONES, gradient.shape[1])) is not None:
-            ones = self._plan.new((block.length, _ONES), gradient.dtype)
-            self._plan.call(lambda ones: ones.fill_(1), ones)
-            weight_gradient(self._plan, ones, gradient, share, block.arithmetic)
+            weight_gradient(self._plan, self._ones[: block.length], gradient, share, block.arithmetic)
 
     def write(self) -> None:
         named: dict[str, Tensor] = {}
@@ -43,6 +42,12 @@ class Sums:
             rows = shares[:, 0] if names[0].endswith("bias") else shares
             named |= zip(names, rows.chunk(len(names), 1), strict=True)
         add_up(self._plan, named, self._totals)
+
+    @cached_property
+    def _ones(self) -> Tensor:
+        ones = self._plan.new((self._blocks[0].length, _ONES), self._operands[0].dtype)
+        self._plan.call(lambda ones: ones.fill_(1), ones)
+        return ones
 
     def _share(self, block: Block, layers: Sequence[str], kind: str, *shape: int) -> Tensor | None:
         names = tuple(f"{layer}_{kind}" for layer in layers)
