@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 import torch
 from support.folding import LENGTH, WIDTH
@@ -9,6 +11,12 @@ def reference_on_cpu(isolated, monkeypatch, device):
     """An interpreted triangle takes seconds, so only the blocks under `kernels` pay for one."""
     if device.type == "cpu":
         monkeypatch.setenv("TRINORM_BACKEND", "torch")
+
+
+@pytest.fixture(autouse=True)
+def without_cuequivariance(monkeypatch):
+    """Where it is installed, a layer that falls back would run on it."""
+    monkeypatch.setitem(sys.modules, "cuequivariance_torch", None)
 
 
 @pytest.fixture

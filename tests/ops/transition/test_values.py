@@ -136,7 +136,8 @@ def test_no_rows(device):
 
 def test_only_the_inputs_are_saved(device):
     tensors = {name: tensor.requires_grad_() for name, tensor in draw((9,), NARROW, device).items()}
-    saved = [tensor.data_ptr() for tensor in ours(**tensors).grad_fn.saved_tensors if tensor is not None]
+    y = ours(**tensors)
+    saved = [tensor.data_ptr() for tensor in y.grad_fn.saved_tensors if tensor is not None]
     assert sorted(saved) == sorted(tensor.data_ptr() for tensor in tensors.values())
 
 
