@@ -31,6 +31,8 @@ SPILLS = {
     "finish_hopper_kernel": 16,
     "finish_streamed_hopper_kernel": 112,
     "fused_kernel": 32,
+    "gate_backward_kernel": 144,
+    "linear_backward_kernel": 128,
     "project_backward_hopper_kernel": 64,
     "project_backward_kernel": 128,
     "project_backward_streamed_hopper_kernel": 16,

@@ -49,6 +49,14 @@ def candidates(key: Key, facts: DeviceFacts) -> list[Tiling]:
     return list(filter(fits, small if key.few_rows else many_rows)) or [Tiling(32, 32, depth, 4, 2)]
 
 
+def backward_candidates(key: Key, facts: DeviceFacts) -> list[Tiling]:
+    """For a kernel that reads or writes several tiles after its product."""
+    tilings = candidates(key, facts)
+    # Two programs of four warps share a multiprocessor, so one's product hides the other's stores.
+    is_hopper = facts.capability == 90 and not facts.has_ampere_products
+    return sorted(tilings, key=lambda tiling: tiling.warps) if is_hopper else tilings
+
+
 def tiled(
     plan: Plan, tunable: Tunable[Key, Tiling], arithmetic: str, products: int, rows: int, columns: int
 ) -> tuple[tuple[int], dict[str, Any]]:

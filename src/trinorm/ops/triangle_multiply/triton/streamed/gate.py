@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from trinorm.blocks.tilings import Key, candidates, tiled
+from trinorm.blocks.tilings import Key, backward_candidates, tiled
 from trinorm.blocks.triton.linear import sigmoid
 from trinorm.blocks.triton.operands import first_row, locate_tile, store_operand
 from trinorm.blocks.triton.tiles import scaled
@@ -15,7 +15,7 @@ from trinorm.ops.triangle_multiply.triton.streamed.slots import SIZES, Block, Vi
 from trinorm.ops.triangle_multiply.triton.tiles import masked, through_gate
 from trinorm.tuning.tunable import Tunable
 
-TUNABLE = Tunable("triangle.gate_backward", Key, candidates)
+TUNABLE = Tunable("triangle.gate_backward", Key, backward_candidates)
 
 
 def gate_backward(

@@ -4,12 +4,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from trinorm.blocks.tilings import Key, candidates, tiled
+from trinorm.blocks.tilings import Key, backward_candidates, tiled
 from trinorm.blocks.triton.operands import add_product, first_row, locate_tile
 from trinorm.ops.triangle_multiply.triton.streamed.slots import Block, View, find_slots, read, write
 from trinorm.tuning.tunable import Tunable
 
-TUNABLE = Tunable("triangle.linear_backward", Key, candidates)
+TUNABLE = Tunable("triangle.linear_backward", Key, backward_candidates)
 
 
 def linear_backward(block: Block, gradient: Tensor, transposed_weights: Tensor, total: View, *, adds: bool) -> None:
