@@ -44,9 +44,9 @@ x = torch.randn(4, 8, device="cuda" if torch.cuda.is_available() else "cpu", req
 y, expected = trinorm.layer_norm(x, (8,)), torch.nn.functional.layer_norm(x, (8,))
 torch.testing.assert_close(y, expected)
 torch.testing.assert_close(*(torch.autograd.grad(result[:, 0].sum(), x) for result in (y, expected)))
-torch.cuda.is_available = lambda: False
-sys.argv[1:] = ["bench", "--quick"]
-main()
+if not x.is_cuda:
+    sys.argv[1:] = ["bench", "--quick"]
+    main()
 """
 
 
@@ -62,8 +62,10 @@ def test_import_is_silent_and_touches_neither_cuda_nor_the_disk(tmp_path):
     assert (done.stdout, done.stderr) == ("", "")
 
 
-def test_it_works_without_triton(tmp_path):
-    done = run(sys.executable, "-c", WITHOUT_TRITON, cwd=tmp_path)
+def test_it_works_without_triton(tmp_path, device):
+    if device.type == "cuda":
+        run(sys.executable, "-c", WITHOUT_TRITON, cwd=tmp_path)
+    done = run(sys.executable, "-c", WITHOUT_TRITON, cwd=tmp_path, CUDA_VISIBLE_DEVICES="")
     assert "not a kernel speed" in done.stdout
     assert not done.stderr.strip()
 

@@ -1,5 +1,3 @@
-import sys
-
 import pytest
 import torch
 from support.folding import LENGTH, WIDTH
@@ -16,7 +14,7 @@ def reference_on_cpu(isolated, monkeypatch, device):
 @pytest.fixture(autouse=True)
 def without_cuequivariance(monkeypatch):
     """Where it is installed, a layer that falls back would run on it."""
-    monkeypatch.setitem(sys.modules, "cuequivariance_torch", None)
+    monkeypatch.setattr("trinorm.patch.recognisers.triangle_attention.find_spec", lambda name: None)
 
 
 @pytest.fixture

@@ -20,7 +20,8 @@ def test_new_shapes_without_end_stay_within_the_bound(monkeypatch, device):
             x = torch.zeros(length, length, 8, device=device, requires_grad=True)
             trinorm.triangle_multiply(x, weights).backward(x.detach())
 
-    train_on(range(1, 18))
+    # On a GPU, these compile the kernels for both few and many rows.
+    train_on([*range(1, 18), *range(58, 75)])
     tracemalloc.start()
     train_on(range(18, 58))
     gc.collect()

@@ -68,5 +68,6 @@ def test_it_differentiates_on_its_own_thread(device):
         return {"y": 2 * inputs["x"]}
 
     rehearsed = Rehearsal(dataclasses.replace(DOUBLE, reference=reference), cases(None, None)[0], True)
+    device = torch.empty(0, device=device).device  # with its index, as a call's is
     on_fresh_thread(lambda: rehearsed.expected(rehearsed.call(device)), device)
     assert uses_threads == [False]

@@ -82,10 +82,10 @@ def test_one_gradient_alone(wanted, first, device):
 
 
 def test_groups_need_no_gate_and_views_may_be_transposed(device):
-    x, weight = draw(16, 2, 5, device=device).permute(2, 1, 0), draw(2, 16, device=device)
+    x, weight = draw(16, 2, 45, device=device).permute(2, 1, 0), draw(2, 16, device=device)
     assert "norm_backward" in names(check("rms_norm", x, None, weight))
     assert "norm_backward" in names(
-        check("layer_norm", x, draw(16, 2, 5, device=device).permute(2, 1, 0), None, weight)
+        check("layer_norm", x, draw(16, 2, 45, device=device).permute(2, 1, 0), None, weight)
     )
 
 
