@@ -20,6 +20,7 @@ CPU = torch.device("cpu")
 def bench(monkeypatch, tmp_path):
     """The command, on a machine without a GPU."""
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
     monkeypatch.setenv("TRINORM_BACKEND", "torch")
     monkeypatch.chdir(tmp_path)
     return lambda *arguments: CliRunner().invoke(app, ["bench", *arguments])

@@ -41,6 +41,8 @@ def interruptible():
 
 def test_ctrl_c_reaches_the_command_and_the_summary_still_comes(launch, interruptible):
     program = "from models import *; Model()(); print('waiting', flush=True); input()"
+    # Torch imports tabulate at exit where it can, and that import makes Python forget the interrupt's exit status.
+    launch.write("tabulate.py", "raise ImportError")
     with launch.start(launch.write("job.py", program)) as process:
         assert process.stdout.readline() == "waiting\n"
         process.send_signal(signal.SIGINT)
