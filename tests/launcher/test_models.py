@@ -147,8 +147,8 @@ def test_if_patching_fails_the_job_runs_unpatched_with_one_warning(launch):
 
 
 def test_child_processes_are_patched_and_each_call_is_counted_once_in_one_summary(launch):
-    # Where it sees a GPU, autograd refuses to run the probe in a forked child.
-    launch.environment["CUDA_VISIBLE_DEVICES"] = ""
+    # In a forked child, autograd refuses to run where it has seen a GPU, and OpenMP hangs where it has had threads.
+    launch.environment |= {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
     _, errors = launch(launch.write("job.py", WITH_CHILDREN))
     fused, without_kernels, lost = launch.closing_lines(errors)
     processes, calls, norms = 5, 2, 3
