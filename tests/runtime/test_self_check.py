@@ -10,7 +10,7 @@ from trinorm.ops.registry import OPERATIONS
 from trinorm.runtime import rehearsal, self_check
 from trinorm.runtime.backend import KernelUnavailable
 from trinorm.runtime.cache import forget_plans
-from trinorm.runtime.device import device_facts
+from trinorm.runtime.device import device_facts, indexed
 from trinorm.runtime.internals import on_fresh_thread
 from trinorm.runtime.op import tie
 from trinorm.runtime.plans import Plan
@@ -68,6 +68,5 @@ def test_it_differentiates_on_its_own_thread(device):
         return {"y": 2 * inputs["x"]}
 
     rehearsed = Rehearsal(dataclasses.replace(DOUBLE, reference=reference), cases(None, None)[0], True)
-    device = torch.empty(0, device=device).device  # with its index, as a call's is
-    on_fresh_thread(lambda: rehearsed.expected(rehearsed.call(device)), device)
+    on_fresh_thread(lambda: rehearsed.expected(rehearsed.call(device)), indexed(device))
     assert uses_threads == [False]

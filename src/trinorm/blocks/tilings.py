@@ -53,8 +53,7 @@ def backward_candidates(key: Key, facts: DeviceFacts) -> list[Tiling]:
     """For a kernel that reads or writes several tiles after its product."""
     tilings = candidates(key, facts)
     # Two programs of four warps share a multiprocessor, so one's product hides the other's stores.
-    is_hopper = facts.capability == 90 and not facts.has_ampere_products
-    return sorted(tilings, key=lambda tiling: tiling.warps) if is_hopper else tilings
+    return sorted(tilings, key=lambda tiling: tiling.warps) if facts.capability == 90 else tilings
 
 
 def tiled(

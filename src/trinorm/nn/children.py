@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as every_module
 
+from trinorm.runtime.device import indexed
+
 
 def has_global_hooks() -> bool:
     return (
@@ -44,15 +46,13 @@ def _forward_is_idle(module: Any, device: torch.device | None) -> bool:
         or (
             (type(hook).__module__, type(hook).__name__) == ("accelerate.hooks", "AlignDevicesHook")
             and not (hook.offload or hook.no_grad)
-            and (device is None or hook.execution_device is None or _indexed(hook.execution_device) == device)
+            and (
+                device is None
+                or hook.execution_device is None
+                or indexed(torch.device(hook.execution_device)) == device
+            )
         )
     )
-
-
-def _indexed(name: Any) -> torch.device:
-    """Plain "cuda" is the current GPU, but equals no tensor's device."""
-    device = torch.device(name)
-    return torch.device("cuda", torch.cuda.current_device()) if device == torch.device("cuda") else device
 
 
 def unadapted(child: Any) -> Any:

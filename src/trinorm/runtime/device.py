@@ -46,10 +46,15 @@ class DeviceFacts:
         return 64 if self.arch.startswith("gfx9") else 32
 
 
-def device_facts(device: torch.device) -> DeviceFacts:
+def indexed(device: torch.device) -> torch.device:
+    """Plain "cuda" is the current GPU, but equals no tensor's device."""
     if device.type == "cuda" and device.index is None:
-        device = torch.device("cuda", torch.cuda.current_device())
-    return _read_facts(device)
+        return torch.device("cuda", torch.cuda.current_device())
+    return device
+
+
+def device_facts(device: torch.device) -> DeviceFacts:
+    return _read_facts(indexed(device))
 
 
 @functools.cache
