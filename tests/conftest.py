@@ -31,7 +31,7 @@ def isolated(monkeypatch, tmp_path_factory):
         monkeypatch.setattr(f"trinorm.ops.norm.small_calls.{limit}", 0)
     yield
     # They may hold what a test replaced.
-    importlib.import_module("trinorm.runtime.cache").forget_plans()
+    importlib.import_module("trinorm.runtime.plan.cache").forget_plans()
 
 
 @pytest.fixture

@@ -15,11 +15,11 @@ from trinorm.bench.limits import tf32
 from trinorm.ops.registry import OPERATIONS
 from trinorm.runtime.arithmetic import operand_dtype
 from trinorm.runtime.device import device_facts
-from trinorm.runtime.launch import recording
-from trinorm.runtime.op import tie
-from trinorm.runtime.rehearsal import Rehearsal, draw, evaluate, widened, worst_error
-from trinorm.runtime.route import collecting_routes
-from trinorm.runtime.timing import capturable_stream
+from trinorm.runtime.plan.launch import recording
+from trinorm.runtime.plan.route import collecting_routes
+from trinorm.runtime.torch.tie import tie
+from trinorm.runtime.verify.random_pass import RandomPass, draw, evaluate, widened, worst_error
+from trinorm.runtime.verify.timing import capturable_stream
 from trinorm.tuning.buckets import plans_of
 
 ON_GPU = torch.cuda.is_available()
@@ -92,7 +92,7 @@ def test_values_and_gradients_against_float64(case, training, backend, monkeypat
     operation, inputs, options = subject.operation, subject.inputs, subject.options
     with collecting_routes() as routes:
         ours = subject.fused(training)
-    passes = [Rehearsal(*case, is_backward) for is_backward in (False, True)[: 1 + training]]
+    passes = [RandomPass(*case, is_backward) for is_backward in (False, True)[: 1 + training]]
     assert [route.backend for route in routes[-len(passes) :]] == [
         next(plans_of(each, device_facts(DEVICE))).backend if backend == "auto" else backend for each in passes
     ]
@@ -268,7 +268,7 @@ def test_a_trace_computes_on_new_inputs(subject, mode):
     zeros = tuple(present.values())
     with pytest.MonkeyPatch.context() as patch:
         # No kernel has to run while the graph is made.
-        patch.setattr("trinorm.runtime.launch.Launch.__call__", lambda *_: None)
+        patch.setattr("trinorm.runtime.plan.launch.Launch.__call__", lambda *_: None)
         graph = (
             torch.jit.trace(call, zeros, check_trace=False)
             if mode == "jit"

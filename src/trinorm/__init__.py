@@ -1,7 +1,6 @@
 """Fused kernels for normalization and for the layers of AlphaFold-style models."""
 
-from trinorm import compat, nn, pickles
-from trinorm.ops import released as _released  # noqa: F401
+from trinorm import compat, nn
 from trinorm.ops.attention.api import biased_attention
 from trinorm.ops.norm.api import add_layer_norm, add_rms_norm, layer_norm, layer_norm_transpose, rms_norm
 from trinorm.ops.transition.api import TransitionWeights, transition
@@ -9,6 +8,8 @@ from trinorm.ops.triangle_attention.api import TriangleAttentionWeights, triangl
 from trinorm.ops.triangle_multiply.api import triangle_multiply
 from trinorm.ops.triangle_multiply.weights import TriangleWeights
 from trinorm.patch import patch, unpatch
+from trinorm.stored import operators as _released_operators  # noqa: F401
+from trinorm.stored import pickles as _pickles
 
 __version__ = "0.1.0"
 
@@ -31,6 +32,6 @@ __all__ = [
     "unpatch",
 ]
 
-pickles.publish("trinorm")
-pickles.publish("trinorm.nn")
-pickles.keep_released_names()
+_pickles.publish("trinorm")
+_pickles.publish("trinorm.nn")
+_pickles.keep_released_names()

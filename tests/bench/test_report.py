@@ -3,10 +3,9 @@
 import pytest
 from rich.console import Console
 
-from trinorm.bench import gpumode
 from trinorm.bench.plot import plot
 from trinorm.bench.report import Cell, Report, Row
-from trinorm.bench.suites import load_suite
+from trinorm.bench.suites import gpumode, load_suite
 from trinorm.bench.table import render
 
 

@@ -5,12 +5,11 @@ import torch
 from typer.testing import CliRunner
 
 import trinorm
-from trinorm.bench import definition
 from trinorm.bench.case import Draw
 from trinorm.bench.measure import measure
 from trinorm.bench.report import Report
-from trinorm.bench.suites import SUITES, load_suite
-from trinorm.bench.update import Update
+from trinorm.bench.suites import SUITES, load_suite, update_definition
+from trinorm.bench.suites.update_case import Update
 from trinorm.cli import app
 
 CPU = torch.device("cpu")
@@ -28,16 +27,16 @@ def bench(monkeypatch, tmp_path):
 
 @pytest.mark.parametrize("direction", ["outgoing", "incoming"])
 def test_sampled_entries_and_blocked_gradients_are_those_of_the_whole_update(direction, monkeypatch):
-    monkeypatch.setattr(definition, "_GRADIENT_BLOCK", 4)
+    monkeypatch.setattr(update_definition, "_GRADIENT_BLOCK", 4)
     x, weights, mask = Update(9, 6, 5, "fp32")._inputs(Draw(CPU))
     leaves = {name: tensor.double().requires_grad_() for name, tensor in {"x": x, **weights}.items()}
     named = trinorm.TriangleWeights(**{name: leaves[name] for name in weights})
     y = trinorm.triangle_multiply(leaves["x"], named, mask, direction=direction)
     rows, columns, upstream = torch.tensor([8, 0, 3]), torch.tensor([1, 7]), torch.randn_like(y)
-    sampled = definition.exact_entries(x, weights, mask, direction, rows, columns)
+    sampled = update_definition.exact_entries(x, weights, mask, direction, rows, columns)
     torch.testing.assert_close(sampled, y[:, rows][:, :, columns])
     y.backward(upstream)
-    blocked = definition.exact_gradients(x, weights, mask, direction, upstream)
+    blocked = update_definition.exact_gradients(x, weights, mask, direction, upstream)
     torch.testing.assert_close(blocked, {name: leaf.grad for name, leaf in leaves.items()})
 
 

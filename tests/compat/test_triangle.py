@@ -8,7 +8,7 @@ from support.accuracy import relative_error
 from support.triangles import assert_right, exact, make_case
 
 from trinorm import compat
-from trinorm.runtime.launch import recording
+from trinorm.runtime.plan.launch import recording
 
 
 def packed_arguments(weights):

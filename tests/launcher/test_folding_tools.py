@@ -38,7 +38,7 @@ import importlib.util, torch
 from unittest import mock
 from boltz.model.layers.pairformer import PairformerNoSeqLayer
 from protenix.model.triangular.triangular import TriangleAttention, TriangleMultiplicationOutgoing
-from trinorm.bench.boltz_model import randomized
+from trinorm.bench.suites.boltz_model import randomized
 from trinorm.bench.case import Draw
 from trinorm.launcher import watch
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import trinorm
-from trinorm.runtime.launch import recording
+from trinorm.runtime.plan.launch import recording
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from support.triangles import assert_right
 
 import trinorm
 from trinorm.nn import TriangleMultiplication
-from trinorm.runtime.launch import recording
+from trinorm.runtime.plan.launch import recording
 
 
 def test_state_dict_keys_and_shapes():

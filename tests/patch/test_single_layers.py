@@ -8,7 +8,7 @@ from support.folding import WIDTH, load
 from support.patching import assert_same, randomized, with_patched_copy
 
 import trinorm
-from trinorm.runtime.launch import recording
+from trinorm.runtime.plan.launch import recording
 
 CONDITION, PAIR, HEADS, TOKENS, ATOMS = 12, 6, 2, 5, 11
 

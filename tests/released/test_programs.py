@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import trinorm  # noqa: F401
-from trinorm.runtime.launch import recording
+from trinorm.runtime.plan.launch import recording
 
 FOLDER = Path(__file__).parent
 OPERATORS = {

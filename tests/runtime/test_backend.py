@@ -11,8 +11,8 @@ from support.targets import TARGETS
 
 from trinorm.runtime import backend
 from trinorm.runtime.backend import KernelUnavailable
-from trinorm.runtime.plans import Call
-from trinorm.runtime.route import route
+from trinorm.runtime.plan.record import Call
+from trinorm.runtime.plan.route import route
 
 H100 = TARGETS["sm_90"]
 
@@ -29,7 +29,7 @@ def served(facts=H100, on_hopper=lambda: None):
 @pytest.fixture(autouse=True)
 def compiled(monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    monkeypatch.setattr("trinorm.runtime.route._warnings", {})
+    monkeypatch.setattr("trinorm.runtime.plan.route._warnings", {})
     monkeypatch.setattr(backend, "triton_version", lambda: "3.6.0")
 
 

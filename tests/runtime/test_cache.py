@@ -7,12 +7,12 @@ import torch
 from support.triangles import make_case
 
 import trinorm
-from trinorm.runtime import cache
+from trinorm.runtime.plan import cache
 
 
 def test_new_shapes_without_end_stay_within_the_bound(monkeypatch, device):
     monkeypatch.setattr(cache, "_MOST_KILOBYTES", 1000)
-    monkeypatch.setattr("trinorm.runtime.launch.Launch.__call__", lambda *_: None)
+    monkeypatch.setattr("trinorm.runtime.plan.launch.Launch.__call__", lambda *_: None)
     _, weights, _ = make_case(device, 1, 8, 8)
 
     def train_on(lengths):

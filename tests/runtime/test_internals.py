@@ -33,19 +33,20 @@ def refuse(name):
 if sys.argv[1] == "without":
     pkgutil.resolve_name = refuse
 from trinorm.ops.registry import OPERATIONS
-from trinorm.runtime import internals, rehearsal
-from trinorm.runtime.op import tie
-from trinorm.runtime.route import collecting_routes
+from trinorm.runtime import internals
+from trinorm.runtime.verify import random_pass
+from trinorm.runtime.torch.tie import tie
+from trinorm.runtime.plan.route import collecting_routes
 
 assert (internals._functorch_is_active is None) == (sys.argv[1] == "without")
 device, results = torch.device("cuda" if torch.cuda.is_available() else "cpu"), []
 for operation in OPERATIONS:
     case = next(iter(operation.cases.examples(device.type == "cuda")))
-    inputs = rehearsal.draw(operation, case, device)
+    inputs = random_pass.draw(operation, case, device)
     options = operation.settle(inputs, case.autocast, case.arguments)
     with collecting_routes() as routes:
         for _ in range(1 + (device.type == "cuda")):
-            values = rehearsal.evaluate(operation, inputs, options, operation.trains, tie(operation))
+            values = random_pass.evaluate(operation, inputs, options, operation.trains, tie(operation))
     results.append((values, [route.backend for route in routes]))
 torch.save(results, sys.argv[1])
 """
@@ -64,7 +65,7 @@ def test_without_any_shortcut_the_same_kernels_give_the_same_bits(tmp_path):
 
 def test_no_other_module_names_anything_private():
     private = re.compile(r"\b(torch|triton|tl|gl|gluon|dist|forward_ad)(\.\w+)*(\.| import )_[A-Za-z]")
-    paths = [path for path in SOURCE.rglob("*.py") if path.name != "internals.py" and path.parent.name != "bench"]
+    paths = [path for path in SOURCE.rglob("*.py") if path.name != "internals.py" and "bench" not in path.parts]
     assert not [f"{path}: {match[0]}" for path in paths if (match := private.search(path.read_text()))]
 
 

@@ -11,7 +11,7 @@ import triton.language as tl
 import trinorm
 from trinorm.runtime.backend import KernelUnavailable
 from trinorm.runtime.device import device_facts
-from trinorm.runtime.launch import Launch, compile_together
+from trinorm.runtime.plan.launch import Launch, compile_together
 
 
 @triton.jit

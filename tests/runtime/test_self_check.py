@@ -7,22 +7,22 @@ import torch
 from support.toy_operation import DOUBLE, cases
 
 from trinorm.ops.registry import OPERATIONS
-from trinorm.runtime import rehearsal, self_check
 from trinorm.runtime.backend import KernelUnavailable
-from trinorm.runtime.cache import forget_plans
 from trinorm.runtime.device import device_facts, indexed
 from trinorm.runtime.internals import on_fresh_thread
-from trinorm.runtime.op import tie
-from trinorm.runtime.plans import Plan
-from trinorm.runtime.rehearsal import Rehearsal, draw, evaluate
-from trinorm.runtime.route import collecting_routes
+from trinorm.runtime.plan.cache import forget_plans
+from trinorm.runtime.plan.record import Plan
+from trinorm.runtime.plan.route import collecting_routes
+from trinorm.runtime.torch.tie import tie
+from trinorm.runtime.verify import random_pass, self_check
+from trinorm.runtime.verify.random_pass import RandomPass, draw, evaluate
 
 
 @pytest.mark.parametrize("factor", [2.0, 2.1, float("nan")])
 def test_only_a_right_result_passes(device, factor):
     operation = dataclasses.replace(DOUBLE, reference=lambda inputs, options: {"y": factor * inputs["x"]})
-    rehearsed = Rehearsal(operation, cases(None, None)[0], False)
-    arguments = rehearsed, Plan(rehearsed.call(device), "triton", device_facts(device))
+    sample = RandomPass(operation, cases(None, None)[0], False)
+    arguments = sample, Plan(sample.call(device), "triton", device_facts(device))
     state = torch.get_rng_state()
     if factor == 2:
         self_check.verify(*arguments)
@@ -52,8 +52,8 @@ def test_an_unknown_triton_is_used_only_if_it_passes(operation, device, monkeypa
     monkeypatch.setattr(self_check, "TRUSTED_TRITON", ())
     assert backends() == usual
     assert list(self_check._failures.values()) == [None] * usual.count("hopper")
-    monkeypatch.setattr(rehearsal.Rehearsal, "tolerance", lambda *_: 0.0)
-    monkeypatch.setattr("trinorm.runtime.route._warnings", {})
+    monkeypatch.setattr(random_pass.RandomPass, "tolerance", lambda *_: 0.0)
+    monkeypatch.setattr("trinorm.runtime.plan.route._warnings", {})
     with pytest.warns(RuntimeWarning, match="self-check"):
         assert backends() == ["triton", "triton"]
 
@@ -67,6 +67,6 @@ def test_it_differentiates_on_its_own_thread(device):
             uses_threads.append(torch.autograd.is_multithreading_enabled())
         return {"y": 2 * inputs["x"]}
 
-    rehearsed = Rehearsal(dataclasses.replace(DOUBLE, reference=reference), cases(None, None)[0], True)
-    on_fresh_thread(lambda: rehearsed.expected(rehearsed.call(device)), indexed(device))
+    sample = RandomPass(dataclasses.replace(DOUBLE, reference=reference), cases(None, None)[0], True)
+    on_fresh_thread(lambda: sample.expected(sample.call(device)), indexed(device))
     assert uses_threads == [False]

@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 import torch
 
-from trinorm.runtime import timing
+from trinorm.runtime.verify import timing
 
 
 @pytest.mark.gpu

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 import trinorm
 from support.accuracy import assert_as_accurate
-from trinorm.runtime.launch import recording
+from trinorm.runtime.plan.launch import recording
 
 
 def plain_attention(q, k, v, bias, mask=None, scale=None):

@@ -11,7 +11,7 @@ from pytorch_lightning.utilities.parsing import AttributeDict
 from rdkit import Chem
 from rdkit.Chem import AllChem
 
-from trinorm.bench.boltz_model import TINY, random_model
+from trinorm.bench.suites.boltz_model import TINY, random_model
 
 AFFINITY = {
     "use_kernels": True,

@@ -17,7 +17,7 @@ from support.pipelines import overwritten_operands
 from support.readers import overtaken_reads
 from support.targets import TARGETS, cuobjdump, spilled_bytes
 from trinorm.ops.registry import OPERATIONS
-from trinorm.tuning.buckets import both_passes, plans_of, usual_rehearsals
+from trinorm.tuning.buckets import both_passes, plans_of, usual_passes
 from trinorm.tuning.compile_worker import CompileOnlyDriver
 
 TUNED_ARCH = "sm_90"
@@ -26,10 +26,10 @@ COPIES = {"loads": "UTMALDG", "stores": "UTMASTG"}
 AWKWARD = (([1024], torch.float32), ([1024], torch.bfloat16), ([50], torch.float16))
 
 
-def variants(rehearsals, facts):
+def variants(passes, facts):
     """Each kernel's different launches."""
     kernels = {}
-    for launch in (launch for each in rehearsals for plan in plans_of(each, facts) for launch in plan.launches):
+    for launch in (launch for each in passes for plan in plans_of(each, facts) for launch in plan.launches):
         kernels.setdefault(f"{launch.kernel.fn.__module__}.{launch.name}", {})[launch.variant] = launch
     return {name: list(launches.values()) for name, launches in kernels.items()}
 
@@ -37,8 +37,8 @@ def variants(rehearsals, facts):
 def sample(facts, chance):
     """Each launch with its kernel's name, and whether it must not spill."""
     cases = [(operation, case) for operation in OPERATIONS for case in operation.cases.examples(True)]
-    unusual = variants(both_passes(cases) + usual_rehearsals(OPERATIONS, *chance.choice(AWKWARD)), facts)
-    usual = variants(usual_rehearsals(OPERATIONS), facts) if facts.arch == TUNED_ARCH else {}
+    unusual = variants(both_passes(cases) + usual_passes(OPERATIONS, *chance.choice(AWKWARD)), facts)
+    usual = variants(usual_passes(OPERATIONS), facts) if facts.arch == TUNED_ARCH else {}
     for name, launches in usual.items():
         yield name, chance.choice(launches), True
     for name, launches in unusual.items():

@@ -6,8 +6,8 @@ import torch
 
 from trinorm.runtime import internals
 from trinorm.runtime.backend import KernelUnavailable
-from trinorm.runtime.cache import forget_plans
-from trinorm.runtime.launch import Launch
+from trinorm.runtime.plan.cache import forget_plans
+from trinorm.runtime.plan.launch import Launch
 
 
 def run_out_of_memory(monkeypatch, at):
@@ -35,5 +35,5 @@ def refuse_to_build(monkeypatch, is_refused, cause="too little shared memory"):
         build(launch)
 
     monkeypatch.setattr(Launch, "build", build_or_refuse)
-    monkeypatch.setattr("trinorm.runtime.route._warnings", {})
+    monkeypatch.setattr("trinorm.runtime.plan.route._warnings", {})
     forget_plans()

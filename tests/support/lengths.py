@@ -14,7 +14,7 @@ from trinorm.ops.transition import cases as transition
 from trinorm.ops.triangle_attention import cases as triangle_attention
 from trinorm.ops.triangle_multiply import cases as triangle_multiply
 from trinorm.runtime.operation import Case, blank
-from trinorm.runtime.rehearsal import Rehearsal
+from trinorm.runtime.verify.random_pass import RandomPass
 from trinorm.tuning.buckets import plans_of
 
 BF16, FP32 = torch.bfloat16, torch.float32
@@ -62,8 +62,8 @@ def others(n):
 def variants(calls, backends, *lengths):
     """On the best back end, or with None on all."""
     operations = {operation.name: operation for operation in OPERATIONS}
-    rehearsals = [Rehearsal(operations[name], case, any(back)) for n in lengths for name, case, *back in calls(n)]
-    plans = [plan for each in rehearsals for plan in itertools.islice(plans_of(each, TARGETS["sm_90"]), backends)]
+    passes = [RandomPass(operations[name], case, any(back)) for n in lengths for name, case, *back in calls(n)]
+    plans = [plan for each in passes for plan in itertools.islice(plans_of(each, TARGETS["sm_90"]), backends)]
     return {launch.variant: launch.name for plan in plans for launch in plan.launches}
 
 

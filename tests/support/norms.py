@@ -5,7 +5,7 @@ import torch.nn.functional as F
 
 import trinorm
 from support.accuracy import assert_as_accurate
-from trinorm.runtime.launch import recording
+from trinorm.runtime.plan.launch import recording
 
 CENTERS = {"layer_norm": True, "rms_norm": False}
 

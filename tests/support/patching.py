@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import trinorm
-from trinorm.runtime.launch import recording
+from trinorm.runtime.plan.launch import recording
 
 
 def randomized(module):

@@ -8,7 +8,7 @@ from torch.distributed.tensor import Shard
 from support.attention import fused_triangle, plain_triangle, random_weights, with_gradients
 from support.sharded_triangles import by_rows
 from support.sharding import placed, refused, whole
-from trinorm.runtime.launch import recording
+from trinorm.runtime.plan.launch import recording
 
 
 def check(mesh, length, dtype, tolerance, scale_shape=None, memory=None, **options):

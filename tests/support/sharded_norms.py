@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 import trinorm
 from support.accuracy import assert_as_accurate
 from support.sharding import Usage, placed, refused, whole
-from trinorm.runtime.launch import recording
+from trinorm.runtime.plan.launch import recording
 
 # Each function of (x, residual, weight, bias), with x of shape (2, 5, 6), beside its definition.
 FORMS = {

@@ -7,7 +7,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from support.sharding import Usage, placed, refused, whole
 from support.transitions import definition, draw, ours, step
-from trinorm.runtime.launch import recording
+from trinorm.runtime.plan.launch import recording
 
 
 def check_step(mesh, dims, mask_form, replicate_weights):

@@ -17,10 +17,10 @@ from support.sharding import Usage, placed, refused, replicated, whole
 from support.triangle_gradients import assert_same, draw, exact_gradients, gradients, has_backward, stages_in, trainable
 from support.triangles import definition, exact
 from trinorm.ops.triangle_multiply.sharded import exchange
-from trinorm.runtime import interpreter
 from trinorm.runtime.backend import KernelUnavailable
-from trinorm.runtime.cache import forget_plans
-from trinorm.runtime.launch import Launch, recording
+from trinorm.runtime.plan.cache import forget_plans
+from trinorm.runtime.plan.launch import Launch, recording
+from trinorm.runtime.verify import interpreter
 
 
 def is_fused(stages):

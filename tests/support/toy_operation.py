@@ -11,15 +11,15 @@ import torch
 import triton
 import triton.language as tl
 
-from trinorm.runtime import passes
 from trinorm.runtime.backend import KernelUnavailable
 from trinorm.runtime.device import DeviceFacts, device_facts
-from trinorm.runtime.launch import recording
 from trinorm.runtime.operation import Case, Cases, Operation, blank
-from trinorm.runtime.plans import Plan, Shape
-from trinorm.runtime.rehearsal import Rehearsal
-from trinorm.runtime.route import route
+from trinorm.runtime.plan import passes
+from trinorm.runtime.plan.launch import recording
+from trinorm.runtime.plan.record import Plan, Shape
+from trinorm.runtime.plan.route import route
 from trinorm.runtime.sizes import ceil_div
+from trinorm.runtime.verify.random_pass import RandomPass
 from trinorm.tuning import search, settings, storage, store
 from trinorm.tuning.buckets import Bucket
 from trinorm.tuning.table import Gpu, fields_of
@@ -96,7 +96,7 @@ DOUBLE = Operation(
 def routed(x, facts, operation=DOUBLE):
     call = operation.forward_call({"x": x}, Options(x.dtype), inplace=True)
     cases = operation.cases.like(call.given, call.options)
-    return route(call, facts, lambda: [Rehearsal(operation, case, False) for case in cases])
+    return route(call, facts, lambda: [RandomPass(operation, case, False) for case in cases])
 
 
 def double_in_place(x, facts, operation=DOUBLE):
@@ -117,7 +117,7 @@ def configured(key, facts):
 
 
 def trial(facts):
-    return Bucket(TUNABLE, Key(64), Rehearsal(DOUBLE, cases(None, None)[-1], False), "triton").trial(facts)
+    return Bucket(TUNABLE, Key(64), RandomPass(DOUBLE, cases(None, None)[-1], False), "triton").trial(facts)
 
 
 def offer(monkeypatch, *configs):
@@ -158,7 +158,7 @@ class World:
         monkeypatch.setenv("TRINORM_CACHE_DIR", str(self.user))
         monkeypatch.setattr(storage, "SHIPPED_FOLDER", self.shipped)
         monkeypatch.setattr(search, "queued_time", self._time)
-        monkeypatch.setattr("trinorm.runtime.route._warnings", {})
+        monkeypatch.setattr("trinorm.runtime.plan.route._warnings", {})
         self.new_process()
 
     def _time(self, run, **options):

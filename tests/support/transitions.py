@@ -5,7 +5,7 @@ import torch.nn.functional as F
 
 import trinorm
 from support.accuracy import assert_as_accurate
-from trinorm.runtime.launch import recording
+from trinorm.runtime.plan.launch import recording
 
 
 def draw(leading, widths, device, dtype=torch.float32, *, gated=True, biases=True):

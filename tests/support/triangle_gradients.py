@@ -9,7 +9,7 @@ import trinorm
 from support.accuracy import assert_as_accurate, relative_error
 from support.triangles import cast, definition, random_weights
 from trinorm.ops.triangle_multiply.weights import NAMES
-from trinorm.runtime.launch import recording
+from trinorm.runtime.plan.launch import recording
 
 
 def draw(length, width, hidden, device, *, batch=(1,), dtype=torch.float32, gate="after", bias=True):

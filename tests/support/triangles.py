@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_map
 import trinorm
 from support.accuracy import assert_as_accurate
 from trinorm.ops.triangle_multiply.weights import weight_shapes
-from trinorm.runtime.launch import recording
+from trinorm.runtime.plan.launch import recording
 
 
 def random_weights(width, hidden, *, gate="after", bias=True, dtype=torch.float32, device="cpu"):

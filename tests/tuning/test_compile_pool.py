@@ -26,7 +26,7 @@ import torch, triton
 import fragile
 from support.targets import TARGETS
 from support.toy_operation import Config, double_kernel
-from trinorm.runtime.launch import Launch
+from trinorm.runtime.plan.launch import Launch
 from trinorm.tuning import compile_pool
 from trinorm.tuning.compile_worker import CompileOnlyDriver
 

@@ -20,7 +20,7 @@ from support.toy_operation import (
 )
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from trinorm.runtime.tracing import is_traced
+from trinorm.runtime.torch.tracing import is_traced
 
 
 @pytest.fixture(autouse=True)

@@ -8,8 +8,8 @@ import pytest
 from support.targets import TARGETS
 
 from trinorm.ops.registry import OPERATIONS
-from trinorm.runtime.rehearsal import Rehearsal
-from trinorm.tuning.buckets import buckets_of, on_every_backend, usual_rehearsals
+from trinorm.runtime.verify.random_pass import RandomPass
+from trinorm.tuning.buckets import buckets_of, on_every_backend, usual_passes
 from trinorm.tuning.lookup import fitting_config
 from trinorm.tuning.storage import SHIPPED_FOLDER
 from trinorm.tuning.table import Entry, Gpu, Table, entry_id, fields_of, format_table, read_table
@@ -29,7 +29,7 @@ def compiling(monkeypatch):
 
 @functools.cache
 def usual_buckets():
-    return on_every_backend(usual_rehearsals(OPERATIONS), H100)
+    return on_every_backend(usual_passes(OPERATIONS), H100)
 
 
 def test_no_two_kernels_have_one_entry():
@@ -50,10 +50,10 @@ def test_every_usual_key_survives_storage(tmp_path):
 
 def test_a_call_finds_its_own_bucket_among_those_like_it():
     for bucket in {bucket.tunable: bucket for bucket in usual_buckets()}.values():
-        operation, call = bucket.rehearsal.operation, bucket.rehearsal.call(H100.device)
+        operation, call = bucket.random_pass.operation, bucket.random_pass.call(H100.device)
         like = operation.cases.like(call.given, call.options)
-        rehearsals = [Rehearsal(operation, case, bucket.rehearsal.is_backward) for case in like]
-        assert bucket in buckets_of(rehearsals, H100, bucket.backend)
+        passes = [RandomPass(operation, case, bucket.random_pass.is_backward) for case in like]
+        assert bucket in buckets_of(passes, H100, bucket.backend)
 
 
 @pytest.mark.parametrize("path", [*SHIPPED, RELEASED], ids=lambda path: path.stem)

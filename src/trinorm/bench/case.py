@@ -33,7 +33,7 @@ from unittest import mock
 import torch
 
 from trinorm.bench.report import Row
-from trinorm.runtime.rehearsal import relative_error as relative_error
+from trinorm.runtime.verify.random_pass import relative_error as relative_error
 
 Call = Callable[[], Any]
 Clock = Literal["gpu", "wall"]
@@ -42,14 +42,14 @@ Scale = Literal["full", "quick", "tiny"]
 PORTABLE = "trinorm portable"
 
 
-class Rehearsed(NamedTuple):
+class WithShortRun(NamedTuple):
     """For a call too long to repeat: a shorter one through the same kernels warms it up, and is judged in its place."""
 
-    rehearsal: Call
+    short: Call
     call: Call
 
 
-Contender = Callable[[], Call | Rehearsed]
+Contender = Callable[[], Call | WithShortRun]
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,7 @@ class Suite:
     plots: Sequence[Literal["time", "memory", "bandwidth"]] = ("time",)
     # For a suite that spends its time compiling: the most GPU memory that a case needs. Its cases are then run once in
     # as many processes as fit, before any is timed.
-    compile_ahead_bytes: int | None = None
+    precompile_bytes: int | None = None
 
 
 class Draw:

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from trinorm.bench.case import Call, Draw, Stage
-from trinorm.bench.turns import GPU_ROUNDS, REPLAYS
-from trinorm.runtime.timing import gpu_time
+from trinorm.bench.interleave import GPU_ROUNDS, REPLAYS
+from trinorm.runtime.verify.timing import gpu_time
 
 # Beyond this, a copy's time is in proportion to its size.
 _LARGEST_COPY = 2 << 30

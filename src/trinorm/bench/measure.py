@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from trinorm.bench.case import Call, Case, Contender, Contest, Rehearsed
+from trinorm.bench.case import Call, Case, Contender, Contest, WithShortRun
+from trinorm.bench.interleave import Entrant, time_on_gpu, time_on_wall
 from trinorm.bench.limits import limit_time
 from trinorm.bench.report import Cell, Row
-from trinorm.bench.turns import Entrant, time_on_gpu, time_on_wall
-from trinorm.runtime.timing import capturable_stream, release_cached_memory, wall_time
+from trinorm.runtime.verify.timing import capturable_stream, release_cached_memory, wall_time
 
 
 def measure(case: Case, device: torch.device, announce: Callable[[str], None] = lambda contender: None) -> Row:
@@ -48,9 +48,9 @@ def measure(case: Case, device: torch.device, announce: Callable[[str], None] = 
 def _qualified(cell: Cell, contender: Contender, contest: Contest, on_gpu: bool) -> list[Entrant]:
     """The contender, ready to be timed, or nothing if its result is wrong."""
     offered, set_up_us = _timed(contender)
-    judged, call = offered if isinstance(offered, Rehearsed) else (offered, offered)
-    # What a rehearsal leaves allocated, such as a CUDA graph's buffers, belongs to the long call's peak.
-    before = _held_bytes() if on_gpu and isinstance(offered, Rehearsed) else None
+    judged, call = offered if isinstance(offered, WithShortRun) else (offered, offered)
+    # What a short run leaves allocated, such as a CUDA graph's buffers, belongs to the long call's peak.
+    before = _held_bytes() if on_gpu and isinstance(offered, WithShortRun) else None
     result, first_call_us = _timed(judged)
     errors, cell.first_us = contest.errors(result), set_up_us + first_call_us
     del result

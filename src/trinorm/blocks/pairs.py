@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from trinorm.runtime.plans import Plan
+from trinorm.runtime.plan.record import Plan
 
 
 def batched(plan: Plan, pairs: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 from trinorm.blocks.triton import product as portable
 from trinorm.blocks.triton.sums import add_shares
 from trinorm.runtime.arithmetic import cublas_keeps_to, tf32_is_allowed
-from trinorm.runtime.plans import Plan
+from trinorm.runtime.plan.record import Plan
 from trinorm.runtime.sizes import next_power_of_two
 
 # A share's rows, and the entries of a program's tile.

@@ -6,7 +6,7 @@ from typing import Any
 
 from trinorm.runtime.arithmetic import operand_dtype
 from trinorm.runtime.device import DeviceFacts
-from trinorm.runtime.plans import Plan
+from trinorm.runtime.plan.record import Plan
 from trinorm.runtime.sizes import FEW_ROWS, ceil_div
 from trinorm.tuning.store import configure
 from trinorm.tuning.tunable import Tunable

@@ -13,9 +13,9 @@ import typer
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from trinorm.bench.ahead import compiled_ahead, room_for_processes
 from trinorm.bench.case import Case, Scale
 from trinorm.bench.measure import measure
+from trinorm.bench.precompile import precompiled, room_for_processes
 from trinorm.bench.report import Report, Row
 from trinorm.bench.suites import SUITES, load_suite
 from trinorm.bench.table import render
@@ -80,12 +80,12 @@ def _check_outputs(json: Path | None, plot: Path | None) -> None:
 
 
 def _head_start(suite: str, scale: Scale, device: torch.device) -> contextlib.AbstractContextManager[None]:
-    bytes_each = load_suite(suite).compile_ahead_bytes
+    bytes_each = load_suite(suite).precompile_bytes
     processes = room_for_processes(bytes_each) if bytes_each and device.type == "cuda" else 0
     if processes < 2:
         return contextlib.nullcontext()
     typer.echo(f"Compiling in up to {processes} processes.", err=True)
-    return compiled_ahead(suite, scale, device, processes)
+    return precompiled(suite, scale, device, processes)
 
 
 def _measure_with_progress(cases: Sequence[Case], device: torch.device) -> Iterator[Row]:

@@ -12,7 +12,7 @@ from trinorm.cli.common import AsJson, CommandError, counted, plain_messages, pr
 from trinorm.ops.registry import OPERATIONS
 from trinorm.runtime.device import DeviceFacts
 from trinorm.tuning import storage
-from trinorm.tuning.buckets import buckets_of, on_every_backend, usual_rehearsals
+from trinorm.tuning.buckets import buckets_of, on_every_backend, usual_passes
 from trinorm.tuning.lookup import Source, choose, fitting_config, read_sources
 from trinorm.tuning.settings import NO_FOLDER, read_settings
 from trinorm.tuning.table import Entry, Table, entry_id, fields_of, format_export, read_export
@@ -145,8 +145,8 @@ def _all_rows(sources: Sequence[Source]) -> Iterator[dict[str, Any]]:
 
 def _rows_for_gpu(sources: Sequence[Source], facts: DeviceFacts) -> Iterator[dict[str, Any]]:
     """Each entry that look-up uses or has to skip, then the heuristic's choice for the usual keys that have none."""
-    rehearsals = usual_rehearsals(OPERATIONS)
-    tunables = {bucket.tunable for bucket in on_every_backend(rehearsals, facts)}
+    passes = usual_passes(OPERATIONS)
+    tunables = {bucket.tunable for bucket in on_every_backend(passes, facts)}
     served = set()
     for source in sources:
         for identity, entry in source.table.entries.items():
@@ -155,7 +155,7 @@ def _rows_for_gpu(sources: Sequence[Source], facts: DeviceFacts) -> Iterator[dic
                 if not misfit:
                     served.add(identity)
                 yield _row(entry, source, misfit)
-    for bucket in buckets_of(rehearsals, facts):
+    for bucket in buckets_of(passes, facts):
         name, key = bucket.tunable.name, fields_of(bucket.key)
         if entry_id(name, key) not in served:
             yield _row(Entry(name, key, fields_of(choose(bucket.tunable, bucket.key, facts, ()).config)), None)

@@ -16,11 +16,11 @@ from trinorm.cli.common import AsJson, CommandError, console, plain_messages, pl
 from trinorm.ops.registry import OPERATIONS
 from trinorm.runtime.arithmetic import resolved
 from trinorm.runtime.backend import requested_backend, triton_version
-from trinorm.runtime.cache import forget_plans
-from trinorm.runtime.op import tie
 from trinorm.runtime.operation import Case, Operation
-from trinorm.runtime.rehearsal import draw, evaluate, relative_error, widened
-from trinorm.runtime.route import collecting_routes
+from trinorm.runtime.plan.cache import forget_plans
+from trinorm.runtime.plan.route import collecting_routes
+from trinorm.runtime.torch.tie import tie
+from trinorm.runtime.verify.random_pass import draw, evaluate, relative_error, widened
 from trinorm.tuning.lookup import read_sources
 from trinorm.tuning.settings import read_settings
 from trinorm.tuning.table import Gpu, fields_of

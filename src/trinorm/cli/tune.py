@@ -16,7 +16,7 @@ from trinorm.ops.registry import OPERATIONS
 from trinorm.runtime.backend import device_obstacle, triton_version
 from trinorm.runtime.device import DeviceFacts
 from trinorm.tuning import storage, tuner
-from trinorm.tuning.buckets import Bucket, buckets_of, on_every_backend, usual_rehearsals
+from trinorm.tuning.buckets import Bucket, buckets_of, on_every_backend, usual_passes
 from trinorm.tuning.lookup import choose, read_sources
 from trinorm.tuning.settings import Settings, read_settings, warn_if_results_are_ephemeral, warn_once
 from trinorm.tuning.store import forget_tables
@@ -77,16 +77,16 @@ def _select(
 ) -> list[Bucket]:
     """An operation's buckets on the back end that serves it, or those of a kernel or a family of kernels."""
     torch_dtypes = [getattr(torch, dtype.value) for dtype in dtypes] or [None]
-    rehearsals = [each for dtype in torch_dtypes for each in usual_rehearsals(OPERATIONS, widths, dtype)]
+    passes = [each for dtype in torch_dtypes for each in usual_passes(OPERATIONS, widths, dtype)]
     if name is None or name in (operation.name for operation in OPERATIONS):
-        return buckets_of([each for each in rehearsals if name in (None, each.operation.name)], facts)
-    kernels = dict.fromkeys(bucket.tunable.name for bucket in on_every_backend(usual_rehearsals(OPERATIONS), facts))
+        return buckets_of([each for each in passes if name in (None, each.operation.name)], facts)
+    kernels = dict.fromkeys(bucket.tunable.name for bucket in on_every_backend(usual_passes(OPERATIONS), facts))
     if name in kernels:
-        return [bucket for bucket in on_every_backend(rehearsals, facts) if bucket.tunable.name == name]
+        return [bucket for bucket in on_every_backend(passes, facts) if bucket.tunable.name == name]
     if not any(kernel.startswith(f"{name}.") for kernel in kernels):
         choices = ", ".join([*(operation.name for operation in OPERATIONS), *sorted(kernels)])
         raise CommandError(f"the operation is {name!r}, expected one of {choices}")
-    return [bucket for bucket in buckets_of(rehearsals, facts) if bucket.tunable.name.startswith(f"{name}.")]
+    return [bucket for bucket in buckets_of(passes, facts) if bucket.tunable.name.startswith(f"{name}.")]
 
 
 def _gpu_to_tune() -> DeviceFacts:

@@ -11,7 +11,7 @@ from trinorm.launcher.ledger import Ledger
 from trinorm.patch.report import tally_of_calls
 from trinorm.patch.state import calls_of, recipe_of
 from trinorm.patch.summary import WITHOUT_KERNELS, Tally
-from trinorm.runtime.route import without_kernels
+from trinorm.runtime.plan.route import without_kernels
 
 
 class Counts:

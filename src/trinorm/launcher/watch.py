@@ -22,7 +22,7 @@ from trinorm.patch.report import tally_of_skipped
 from trinorm.patch.state import recipe_of
 from trinorm.patch.summary import UNPATCHED, Tally
 from trinorm.runtime.internals import hidden_from_compiler
-from trinorm.runtime.tracing import is_capturing, needs_reference
+from trinorm.runtime.torch.tracing import is_capturing, needs_reference
 
 
 def start(options: Mapping[str, Any], ledger: Ledger) -> None:

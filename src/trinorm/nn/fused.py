@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from trinorm.nn.children import has_global_hooks, is_intercepted, unadapted, with_adapters
 from trinorm.nn.norm import LayerNorm
-from trinorm.runtime.tracing import PLAIN_TYPES
+from trinorm.runtime.torch.tracing import PLAIN_TYPES
 
 # The standard deviation of a unit normal distribution that is cut off at ±2.
 _TRUNCATED_STD = 0.87962566103423978

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from trinorm.runtime.internals import register_tree
-from trinorm.runtime.plans import Tensors
+from trinorm.runtime.plan.record import Tensors
 
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from trinorm.runtime.arithmetic import cublas_keeps_to, operand_dtype, tf32_is_allowed
-from trinorm.runtime.plans import Tensors
+from trinorm.runtime.plan.record import Tensors
 
 
 def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:

@@ -7,9 +7,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from trinorm.runtime.dtensors import check_mesh, check_replicated, from_dense_part, local_part
-from trinorm.runtime.plans import Tensors
+from trinorm.runtime.plan.record import Tensors
 from trinorm.runtime.sizes import ceil_div
+from trinorm.runtime.torch.dtensors import check_mesh, check_replicated, from_dense_part, local_part
 
 # The inputs besides x that have rows, and in which dimension. All others are weights.
 _ROWS = {"mask": -2, "update_scale": -3}

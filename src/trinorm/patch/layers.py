@@ -16,7 +16,7 @@ from trinorm.patch.outline import Outline
 from trinorm.patch.probe import Inputs, Probe, Unfit, by_reference, call_for_tensor, overall_error
 from trinorm.patch.recipe import NEEDS_GRADIENT, NOT_PLAIN, OTHER_RESULT, OTHER_SHAPES, Kind, Recipe, autocast_dtype
 from trinorm.patch.signature import Flags, Signature
-from trinorm.runtime.tracing import PLAIN_TYPES
+from trinorm.runtime.torch.tracing import PLAIN_TYPES
 
 # The first probe judged the formula. This tells another one from the rounding of 16 bits.
 _OBSERVED_TOLERANCE = 0.1

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from trinorm.patch import state
-from trinorm.runtime.tracing import PLAIN_TYPES
+from trinorm.runtime.torch.tracing import PLAIN_TYPES
 
 # A forward's arguments by name. The first is passed by position.
 Inputs = Mapping[str, Any]

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from trinorm.patch.probe import Probe
 from trinorm.runtime.internals import without_dispatch_modes
-from trinorm.runtime.tracing import needs_reference
+from trinorm.runtime.torch.tracing import needs_reference
 
 # A call's device and autocast's dtype, and then whatever else the result's dtype may depend on.
 Kind = tuple[Any, ...]

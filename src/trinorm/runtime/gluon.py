@@ -17,7 +17,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from trinorm.runtime.internals import aggregating, mend_leak_through, reinterpreting
-from trinorm.runtime.launch import Described
+from trinorm.runtime.plan.launch import Described
 
 __all__ = [
     "Blocks",

@@ -1,4 +1,4 @@
-"""What an operation is made of. `op.tie` turns that into a function that PyTorch can differentiate and compile."""
+"""What an operation is made of. `tie` turns that into a function that PyTorch can differentiate and compile."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from trinorm.runtime.internals import with_autograd
-from trinorm.runtime.plans import Call, Shape, Tensors
+from trinorm.runtime.plan.record import Call, Shape, Tensors
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from multiprocessing.connection import Pipe
 from typing import Any
 
-from trinorm.runtime.launch import Launch
+from trinorm.runtime.plan.launch import Launch
 
 _MOST_WORKERS = 16
 _SECONDS_TO_START = 120

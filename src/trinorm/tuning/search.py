@@ -9,8 +9,8 @@ from typing import Any, Generic
 import torch
 
 from trinorm.runtime.backend import KernelUnavailable
-from trinorm.runtime.rehearsal import worst_error
-from trinorm.runtime.timing import queued_time
+from trinorm.runtime.verify.random_pass import worst_error
+from trinorm.runtime.verify.timing import queued_time
 from trinorm.tuning.tunable import Config
 
 Run = Callable[[], Sequence[Any]]

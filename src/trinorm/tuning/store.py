@@ -6,10 +6,10 @@ from collections.abc import Hashable
 from typing import Any
 
 from trinorm.runtime.backend import KernelUnavailable
-from trinorm.runtime.cache import forget_plans
 from trinorm.runtime.device import DeviceFacts
-from trinorm.runtime.plans import Plan
-from trinorm.runtime.tracing import is_capturing, is_traced
+from trinorm.runtime.plan.cache import forget_plans
+from trinorm.runtime.plan.record import Plan
+from trinorm.runtime.torch.tracing import is_capturing, is_traced
 from trinorm.tuning import storage
 from trinorm.tuning.buckets import buckets_of
 from trinorm.tuning.lookup import choose, read_sources

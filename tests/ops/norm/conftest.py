@@ -1,7 +1,7 @@
 import pytest
 
 from trinorm.ops.norm.triton import backward, forward
-from trinorm.runtime.cache import forget_plans
+from trinorm.runtime.plan.cache import forget_plans
 
 
 @pytest.fixture

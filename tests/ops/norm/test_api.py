@@ -8,7 +8,7 @@ from torch._subclasses import FakeTensorMode
 
 import trinorm
 from trinorm.ops.norm.triton.configs import Config
-from trinorm.runtime.launch import recording
+from trinorm.runtime.plan.launch import recording
 
 each_norm = pytest.mark.parametrize("function", CENTERS)
 

@@ -10,8 +10,8 @@ from torch.autograd import forward_ad
 import trinorm
 from trinorm.ops.norm import reference
 from trinorm.ops.norm.options import Options
-from trinorm.runtime.launch import recording
-from trinorm.runtime.plans import Shape
+from trinorm.runtime.plan.launch import recording
+from trinorm.runtime.plan.record import Shape
 
 
 def fused(x, residual, weight, bias):

@@ -10,7 +10,7 @@ from support.norms import CENTERS, by_formula, by_torch, draw
 
 import trinorm
 from trinorm.ops.norm.triton.configs import Config
-from trinorm.runtime.launch import recording
+from trinorm.runtime.plan.launch import recording
 
 CONFIGS = {
     "chunks": Config(4, 16, 1, stages=3),

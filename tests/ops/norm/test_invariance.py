@@ -9,7 +9,7 @@ import trinorm
 from trinorm.ops.norm.api import NORM
 from trinorm.ops.norm.options import Options
 from trinorm.ops.norm.triton.configs import Config
-from trinorm.runtime.plans import Plan
+from trinorm.runtime.plan.record import Plan
 
 
 @pytest.fixture(autouse=True)

@@ -6,7 +6,7 @@ from support.targets import TARGETS
 
 from trinorm.ops.norm.api import NORM
 from trinorm.ops.norm.options import Options
-from trinorm.runtime.plans import Plan
+from trinorm.runtime.plan.record import Plan
 
 OPTIONS = Options(1, 1, 1, True, 1e-5, 0.0, torch.bfloat16, None)
 

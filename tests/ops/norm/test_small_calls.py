@@ -11,7 +11,7 @@ from torch import nn
 
 import trinorm
 from trinorm.ops.norm import small_calls
-from trinorm.runtime.launch import recording
+from trinorm.runtime.plan.launch import recording
 
 
 @pytest.fixture(autouse=True)

@@ -10,7 +10,7 @@ from support.norms import CENTERS, by_formula, check, draw
 import trinorm
 from trinorm.ops.norm.options import LAYOUTS
 from trinorm.ops.norm.triton.configs import Config
-from trinorm.runtime.launch import recording
+from trinorm.runtime.plan.launch import recording
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 # The same 50 columns as one tile, as several in registers, streamed whole, and streamed in segments.

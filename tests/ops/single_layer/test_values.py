@@ -8,9 +8,9 @@ from support.accuracy import assert_as_accurate
 
 from trinorm.ops.single_layer import cases, reference
 from trinorm.ops.single_layer.api import SINGLE_LAYER, single_layer
-from trinorm.runtime import graphs
-from trinorm.runtime.launch import recording
-from trinorm.runtime.rehearsal import draw, relative_error, widened
+from trinorm.runtime.plan import graphs
+from trinorm.runtime.plan.launch import recording
+from trinorm.runtime.verify.random_pass import draw, relative_error, widened
 
 OPTIONS = reference.Options(1, 1e-5, "ieee", torch.float32)
 

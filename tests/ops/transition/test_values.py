@@ -7,7 +7,7 @@ from support.transitions import assert_right, definition, draw, ours, step
 
 from trinorm.blocks import product
 from trinorm.ops.transition import rows
-from trinorm.runtime.launch import recording
+from trinorm.runtime.plan.launch import recording
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 NARROW, WIDE = (16, 40, 16), (260, 40, 260)

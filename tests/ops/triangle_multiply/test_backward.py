@@ -15,7 +15,7 @@ from support.triangle_gradients import (
 from support.triangles import cast
 
 import trinorm
-from trinorm.runtime.launch import recording
+from trinorm.runtime.plan.launch import recording
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 

@@ -20,7 +20,7 @@ from support.triangles import cast, definition
 
 import trinorm
 from trinorm.ops.triangle_multiply.options import Options
-from trinorm.runtime.launch import recording
+from trinorm.runtime.plan.launch import recording
 
 
 @pytest.fixture

@@ -25,8 +25,8 @@ from trinorm.ops.triangle_multiply.sharded import kernel_steps
 from trinorm.ops.triangle_multiply.sharded.torch_steps import Step
 from trinorm.runtime.arithmetic import dtype_name
 from trinorm.runtime.device import device_facts
-from trinorm.runtime.launch import recording
-from trinorm.runtime.plans import Call, Plan, Shape
+from trinorm.runtime.plan.launch import recording
+from trinorm.runtime.plan.record import Call, Plan, Shape
 
 pytestmark = pytest.mark.gpu
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32

@@ -7,7 +7,7 @@ import torch
 from support.triangles import make_case
 
 import trinorm
-from trinorm.runtime.launch import recording
+from trinorm.runtime.plan.launch import recording
 
 
 @pytest.mark.parametrize(

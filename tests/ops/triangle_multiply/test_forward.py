@@ -9,7 +9,7 @@ from support.accuracy import assert_as_accurate, relative_error
 from support.triangles import assert_right, cast, definition, exact, make_case, run_kernels
 
 import trinorm
-from trinorm.runtime.launch import recording
+from trinorm.runtime.plan.launch import recording
 
 
 @pytest.fixture(autouse=True)

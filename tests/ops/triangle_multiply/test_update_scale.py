@@ -6,7 +6,7 @@ from support.triangle_gradients import assert_gradients_are_accurate, assert_sam
 from support.triangles import assert_right, definition, run_kernels
 
 import trinorm
-from trinorm.runtime.launch import recording
+from trinorm.runtime.plan.launch import recording
 
 SHAPES = {
     "rows": lambda n, c: (2, n, 1, 1),

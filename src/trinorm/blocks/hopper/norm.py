@@ -40,47 +40,47 @@ def normalize(tile, Norm, eps, dtype: gl.constexpr, RESULT: gl.constexpr):
 
 
 @gluon.jit
-def statistics(inbox, eps):
-    """The factor and the addend that standardize the tile in the inbox. A loop takes a quarter of the code."""
-    SHARE: gl.constexpr = 1.0 / (64 * inbox.blocks)
+def statistics(loader, eps):
+    """The factor and the addend that standardize the tile in the loader. A loop takes a quarter of the code."""
+    SHARE: gl.constexpr = 1.0 / (64 * loader.blocks)
     # Around the first block's mean, the squares can be summed in one reading with little cancellation.
-    guess = gl.sum(widen(inbox.read_block(0)), axis=1) * (1 / 64)
+    guess = gl.sum(widen(loader.read_block(0)), axis=1) * (1 / 64)
     total, squares = gl.zeros_like(guess), gl.zeros_like(guess)
-    for index in range(inbox.blocks):
-        block = widen(inbox.read_block(index)) - guess[:, None]
+    for index in range(loader.blocks):
+        block = widen(loader.read_block(index)) - guess[:, None]
         total, squares = total + gl.sum(block, axis=1), squares + gl.sum(block * block, axis=1)
     rstd = gl.rsqrt((squares - total * total * SHARE) * SHARE + eps)
     return rstd[:, None], (-(guess + total * SHARE) * rstd)[:, None]
 
 
 @gluon.jit
-def read_standardized(inbox, index, stats):
-    return gl.fma(widen(inbox.read_block(index)), stats[0], stats[1])
+def read_standardized(loader, index, stats):
+    return gl.fma(widen(loader.read_block(index)), stats[0], stats[1])
 
 
 @gluon.jit
-def read_normalized(inbox, index, stats, Norm):
+def read_normalized(loader, index, stats, Norm):
     Weight = Norm + index * 64
-    return read_standardized(inbox, index, stats) * per_channel(Weight) + per_channel(Weight + 64 * inbox.blocks)
+    return read_standardized(loader, index, stats) * per_channel(Weight) + per_channel(Weight + 64 * loader.blocks)
 
 
 @gluon.jit
-def _nth_block(held, inbox, INDEX: gl.constexpr):
+def _nth_block(held, loader, INDEX: gl.constexpr):
     if len(held) > INDEX:
         block = held[INDEX]
     else:
-        block = inbox.read_block(INDEX - len(held))
+        block = loader.read_block(INDEX - len(held))
     return block.to(gl.float32)
 
 
 @gluon.jit
-def normalize_in_two_readings(held, inbox, Norm, eps, dtype: gl.constexpr, RESULT: gl.constexpr):
-    """`normalize` for a tile that would fill the registers: the blocks `held`, then those that are in the inbox."""
-    BLOCKS: gl.constexpr = len(held) + inbox.blocks
+def normalize_in_two_readings(held, loader, Norm, eps, dtype: gl.constexpr, RESULT: gl.constexpr):
+    """`normalize` for a tile that would fill the registers: the blocks `held`, then those that are in the loader."""
+    BLOCKS: gl.constexpr = len(held) + loader.blocks
     mean, squares = gl.zeros([64], gl.float32, ROWS), gl.zeros([64], gl.float32, ROWS)
     for index in gl.static_range(BLOCKS):
         # Chan's update, from the block's own mean and squared deviations.
-        block = _nth_block(held, inbox, index)
+        block = _nth_block(held, loader, index)
         block_mean = gl.sum(block, axis=1) * (1 / 64)
         block -= block_mean[:, None]
         shift = block_mean - mean
@@ -91,8 +91,8 @@ def normalize_in_two_readings(held, inbox, Norm, eps, dtype: gl.constexpr, RESUL
     operands = ()
     for index in gl.static_range(BLOCKS):
         # This wait returns at once. Its branch keeps the assembler from starting all loads early, which spills.
-        inbox.wait()
-        block = (_nth_block(held, inbox, index) - mean[:, None]) * rstd[:, None]
+        loader.wait()
+        block = (_nth_block(held, loader, index) - mean[:, None]) * rstd[:, None]
         block = block * per_channel(Norm + index * 64) + per_channel(Norm + (BLOCKS + index) * 64)
         operands = operands + (to_operand(block, dtype, RESULT),)
     return operands

@@ -26,7 +26,7 @@ from trinorm.runtime.gluon import (
     warpgroup_mma,
     warpgroup_mma_wait,
 )
-from trinorm.runtime.plans import Plan
+from trinorm.runtime.plan.record import Plan
 from trinorm.runtime.sizes import ceil_div, round_up
 from trinorm.tuning.store import configure
 from trinorm.tuning.tunable import Tunable

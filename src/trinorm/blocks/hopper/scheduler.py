@@ -62,7 +62,7 @@ def advance(place, step, rows, tiles_per_row):
 
 
 @aggregate
-class Tickets:
+class TileQueue:
     """Hands out tiles in order, which keeps neighbours together in time. DRAM rewards that with 7%.
 
     A worker takes one ticket for each tile that it does, so the counter wraps to zero with the last, ready for the

@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from trinorm.blocks.triton.linear import dot_precision, to_operand
-from trinorm.runtime.plans import Plan
+from trinorm.runtime.plan.record import Plan
 from trinorm.runtime.sizes import ceil_div, next_power_of_two
 
 

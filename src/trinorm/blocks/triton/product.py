@@ -9,7 +9,7 @@ from torch import Tensor
 from trinorm.blocks.triton.linear import dot_precision
 from trinorm.blocks.triton.tiles import named_strides
 from trinorm.runtime.device import DeviceFacts
-from trinorm.runtime.plans import Plan
+from trinorm.runtime.plan.record import Plan
 from trinorm.runtime.sizes import ceil_div
 from trinorm.tuning.store import configure
 from trinorm.tuning.tunable import Tunable

@@ -10,9 +10,9 @@ from trinorm.ops.attention.cases import CASES
 from trinorm.ops.attention.problem import WIDEST_HEAD
 from trinorm.ops.attention.reference import Options, keep, reference
 from trinorm.runtime.arithmetic import choose_arithmetic
-from trinorm.runtime.op import tie
 from trinorm.runtime.operation import Operation
-from trinorm.runtime.plans import Shape, Tensors
+from trinorm.runtime.plan.record import Shape, Tensors
+from trinorm.runtime.torch.tie import tie
 
 
 def biased_attention(

@@ -6,7 +6,7 @@ import torch
 
 from trinorm.ops.attention.reference import Options
 from trinorm.runtime.operation import Case, Cases, blank
-from trinorm.runtime.plans import Tensors
+from trinorm.runtime.plan.record import Tensors
 
 # Rows, queries and keys: one call for each bucket, and last a small ragged one.
 _SIZES = ((128, 768, 768), (256, 32, 128), (9, 141, 203))

@@ -11,7 +11,7 @@ from trinorm.ops.attention.reference import Options
 from trinorm.ops.attention.steps import attend, attend_backward, require_own_kernels
 from trinorm.ops.attention.triton.copy import as_operand
 from trinorm.ops.attention.triton.mask import read_mask
-from trinorm.runtime.plans import Plan, Tensors
+from trinorm.runtime.plan.record import Plan, Tensors
 
 
 class Lines:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from trinorm.ops.attention.problem import LOG2E
 from trinorm.ops.layers import product_dtype, without_autocast
-from trinorm.runtime.plans import Tensors
+from trinorm.runtime.plan.record import Tensors
 
 
 class Options(NamedTuple):

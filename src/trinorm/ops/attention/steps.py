@@ -10,7 +10,7 @@ from trinorm.ops.attention.problem import MANY_ROWS, Problem
 from trinorm.ops.attention.triton.copy import with_aligned_rows
 from trinorm.ops.attention.triton.forward import repair
 from trinorm.ops.attention.triton.upstream import read_upstream
-from trinorm.runtime.plans import Plan
+from trinorm.runtime.plan.record import Plan
 
 
 def hopper_obstacle(problem: Problem) -> str | None:

@@ -12,9 +12,9 @@ from trinorm.ops.norm.cases import CASES
 from trinorm.ops.norm.checks import check
 from trinorm.ops.norm.options import Options
 from trinorm.ops.norm.small_calls import REFUSALS, suits_torch
-from trinorm.runtime.op import tie
 from trinorm.runtime.operation import Operation
-from trinorm.runtime.plans import Shape, Tensors
+from trinorm.runtime.plan.record import Shape, Tensors
+from trinorm.runtime.torch.tie import tie
 
 
 def layer_norm(

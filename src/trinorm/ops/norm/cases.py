@@ -9,7 +9,7 @@ from trinorm.ops.norm.key import SIZES, Key, key_of, width_bucket
 from trinorm.ops.norm.options import Options
 from trinorm.runtime.arithmetic import dtype_name
 from trinorm.runtime.operation import Case, Cases, blank
-from trinorm.runtime.plans import Tensors
+from trinorm.runtime.plan.record import Tensors
 from trinorm.runtime.sizes import round_up
 
 _USUAL_WIDTHS = (64, 128, 256, 384, 768, 1024, 2048, 4096, 5120, 8192, 65536)

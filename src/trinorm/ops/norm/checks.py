@@ -9,7 +9,7 @@ from torch import Tensor
 from trinorm.ops.arguments import FLOAT_DTYPES
 from trinorm.ops.norm.options import LAYOUTS, Options
 from trinorm.runtime.internals import autocast_widens
-from trinorm.runtime.plans import Tensors
+from trinorm.runtime.plan.record import Tensors
 
 
 def check(

@@ -13,7 +13,7 @@ from torch import Tensor
 from trinorm.ops.norm.key import Key
 from trinorm.ops.norm.layouts import kernel_layout
 from trinorm.ops.norm.options import Options
-from trinorm.runtime.plans import Plan
+from trinorm.runtime.plan.record import Plan
 from trinorm.runtime.sizes import round_up
 
 

@@ -11,7 +11,7 @@ from trinorm.ops.norm.options import Options
 from trinorm.ops.norm.triton.backward import differentiate
 from trinorm.ops.norm.triton.forward import normalize
 from trinorm.runtime.backend import is_batch_invariant
-from trinorm.runtime.plans import Plan, Tensors
+from trinorm.runtime.plan.record import Plan, Tensors
 
 _KERNEL_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 

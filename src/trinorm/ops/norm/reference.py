@@ -8,7 +8,7 @@ from torch import Tensor
 
 from trinorm.ops.norm.options import Options
 from trinorm.runtime.arithmetic import autocast_dtype
-from trinorm.runtime.plans import Shape, Tensors
+from trinorm.runtime.plan.record import Shape, Tensors
 
 
 def norm(inputs: Tensors, options: Options) -> Tensors:

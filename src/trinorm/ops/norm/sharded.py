@@ -7,9 +7,16 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Placement, Shard
 
 from trinorm.ops.norm.options import Options
-from trinorm.runtime.dtensors import check_mesh, check_replicated, check_rows, from_dense_part, shared_parts, watched
-from trinorm.runtime.op import Tied
-from trinorm.runtime.plans import Tensors
+from trinorm.runtime.plan.record import Tensors
+from trinorm.runtime.torch.dtensors import (
+    check_mesh,
+    check_replicated,
+    check_rows,
+    from_dense_part,
+    shared_parts,
+    watched,
+)
+from trinorm.runtime.torch.tie import Tied
 
 
 def norm(run: Tied, inputs: Tensors, options: Options, inplace: bool) -> tuple[Tensor, Tensor | None]:

@@ -10,7 +10,7 @@ from torch.compiler import is_compiling
 
 from trinorm.runtime.backend import backend_setting, invariance_setting, is_batch_invariant, requested_backend
 from trinorm.runtime.internals import may_autocast
-from trinorm.runtime.tracing import PLAIN_TYPES
+from trinorm.runtime.torch.tracing import PLAIN_TYPES
 
 # Before that release, torch's RMSNorm was several kernels.
 HAS_RMS_KERNEL = torch.__version__ >= "2.9"

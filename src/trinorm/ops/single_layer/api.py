@@ -15,10 +15,10 @@ from trinorm.ops.single_layer.cases import CASES
 from trinorm.ops.single_layer.reference import Options
 from trinorm.ops.single_layer.weights import NAMES, attention_shapes, conditioned_shapes, optional_shapes
 from trinorm.runtime.arithmetic import autocast_dtype, choose_arithmetic
-from trinorm.runtime.op import tie
 from trinorm.runtime.operation import Operation
-from trinorm.runtime.plans import Shape, Tensors
-from trinorm.runtime.tracing import are_plain_types, is_traced
+from trinorm.runtime.plan.record import Shape, Tensors
+from trinorm.runtime.torch.tie import tie
+from trinorm.runtime.torch.tracing import are_plain_types, is_traced
 
 _INPUTS = ("x", "pair", "mask", "condition", "keys", "update_mask", *NAMES)
 

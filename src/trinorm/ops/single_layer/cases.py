@@ -8,7 +8,7 @@ from torch import bfloat16, float16, float32
 from trinorm.ops.single_layer.reference import Options
 from trinorm.ops.single_layer.weights import NAMES, attention_shapes, conditioned_shapes, optional_shapes
 from trinorm.runtime.operation import Case, Cases, blank
-from trinorm.runtime.plans import Tensors
+from trinorm.runtime.plan.record import Tensors
 
 # Up to this many rows, large tiles cannot fill a card.
 FEW_ROWS = 640

@@ -17,7 +17,7 @@ from trinorm.ops.single_layer.triton.pair_bias import pair_bias
 from trinorm.ops.single_layer.triton.project import project, project_in_shares, project_into
 from trinorm.ops.single_layer.triton.residual import Conditioning, Update, add_and_adapt
 from trinorm.ops.single_layer.weights import HALVES
-from trinorm.runtime.plans import Plan, Tensors
+from trinorm.runtime.plan.record import Plan, Tensors
 
 
 def forward(plan: Plan, given: Tensors, results: Tensors, options: Options) -> None:

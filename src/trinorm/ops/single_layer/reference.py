@@ -10,7 +10,7 @@ from torch import Tensor
 
 from trinorm.ops.attention.reference import logits_of, weighted_values
 from trinorm.ops.layers import layer_norm, linear, product_dtype, updated, without_autocast
-from trinorm.runtime.plans import Tensors
+from trinorm.runtime.plan.record import Tensors
 
 # From q, k, v, the bias and the mask, as `biased_attention` takes them.
 Attend = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor | None], Tensor]

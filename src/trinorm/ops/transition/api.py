@@ -11,9 +11,9 @@ from trinorm.ops.transition import reference
 from trinorm.ops.transition.cases import CASES
 from trinorm.ops.transition.reference import ACTIVATIONS, Options
 from trinorm.runtime.arithmetic import choose_arithmetic
-from trinorm.runtime.op import tie
 from trinorm.runtime.operation import Operation
-from trinorm.runtime.plans import Shape, Tensors
+from trinorm.runtime.plan.record import Shape, Tensors
+from trinorm.runtime.torch.tie import tie
 
 
 @arguments.weights_class

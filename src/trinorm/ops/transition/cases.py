@@ -8,7 +8,7 @@ from torch import Tensor, bfloat16, float16, float32
 
 from trinorm.ops.transition.reference import Options
 from trinorm.runtime.operation import Case, Cases
-from trinorm.runtime.plans import Tensors
+from trinorm.runtime.plan.record import Tensors
 from trinorm.runtime.sizes import FEW_ROWS
 
 

@@ -12,7 +12,7 @@ from trinorm.ops.transition.triton.down import project_down
 from trinorm.ops.transition.triton.fused import fused_forward
 from trinorm.ops.transition.triton.hidden import activate, activate_backward
 from trinorm.ops.transition.triton.norm import norm_backward, normalize
-from trinorm.runtime.plans import Plan, Tensors
+from trinorm.runtime.plan.record import Plan, Tensors
 
 # Of a row of operands. With more, the fused kernel's tiles get so small that it takes twice the time of separate ones.
 _FUSED_BYTES = 512

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from trinorm.ops.layers import layer_norm, linear, product_dtype, without_autocast
-from trinorm.runtime.plans import Tensors
+from trinorm.runtime.plan.record import Tensors
 
 ACTIVATIONS = {"silu": F.silu, "relu": F.relu}
 

@@ -7,9 +7,16 @@ import torch
 from torch.distributed.tensor import DTensor, Replicate
 
 from trinorm.ops.transition.reference import Options
-from trinorm.runtime.dtensors import check_mesh, check_replicated, check_rows, from_dense_part, shared_parts, watched
-from trinorm.runtime.op import Tied
-from trinorm.runtime.plans import Tensors
+from trinorm.runtime.plan.record import Tensors
+from trinorm.runtime.torch.dtensors import (
+    check_mesh,
+    check_replicated,
+    check_rows,
+    from_dense_part,
+    shared_parts,
+    watched,
+)
+from trinorm.runtime.torch.tie import Tied
 
 
 def sharded(run: Tied, inputs: Tensors, options: Options, inplace: bool) -> Sequence[Any]:

@@ -12,9 +12,9 @@ from trinorm.ops.attention.problem import WIDEST_HEAD
 from trinorm.ops.triangle_attention.cases import CASES, weight_shapes
 from trinorm.ops.triangle_attention.reference import Options, keep, oriented, reference
 from trinorm.runtime.arithmetic import choose_arithmetic, operand_dtype
-from trinorm.runtime.op import tie
 from trinorm.runtime.operation import Operation
-from trinorm.runtime.plans import Shape, Tensors
+from trinorm.runtime.plan.record import Shape, Tensors
+from trinorm.runtime.torch.tie import tie
 
 
 @arguments.weights_class

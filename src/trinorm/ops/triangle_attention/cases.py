@@ -8,7 +8,7 @@ import torch
 from trinorm.ops.arguments import with_biases
 from trinorm.ops.triangle_attention.reference import Options
 from trinorm.runtime.operation import Case, Cases, blank
-from trinorm.runtime.plans import Tensors
+from trinorm.runtime.plan.record import Tensors
 
 # One for each of attention's buckets, and last a small ragged one. The reference's logits grow as their cubes.
 _LENGTHS = (384, 32, 141)

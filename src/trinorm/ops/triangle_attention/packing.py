@@ -8,7 +8,7 @@ from torch import Tensor
 from trinorm.blocks.triton.pack import Piece, pack
 from trinorm.ops.triangle_attention.reference import Options
 from trinorm.runtime.arithmetic import operand_dtype
-from trinorm.runtime.plans import Plan, Tensors
+from trinorm.runtime.plan.record import Plan, Tensors
 from trinorm.runtime.sizes import next_power_of_two, round_up
 
 # A kernel may read this many rows past the end of any map.

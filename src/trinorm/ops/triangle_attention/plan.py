@@ -19,7 +19,7 @@ from trinorm.ops.triangle_attention.triton.finish_backward import finish_backwar
 from trinorm.ops.triangle_attention.triton.project import project
 from trinorm.ops.triangle_attention.triton.project_backward import project_backward
 from trinorm.ops.triangle_attention.triton.weight_gradient import weight_gradient
-from trinorm.runtime.plans import Plan, Tensors
+from trinorm.runtime.plan.record import Plan, Tensors
 from trinorm.runtime.sizes import ceil_div, round_up
 
 # The most that a block of rows may take for its q, k, v and result: in place, and with memory="low".

@@ -9,7 +9,7 @@ from torch import Tensor
 from trinorm.ops.attention.reference import logits_of, statistics_of, weighted_values
 from trinorm.ops.layers import layer_norm, linear, product_dtype, without_autocast
 from trinorm.runtime.arithmetic import operand_dtype
-from trinorm.runtime.plans import Tensors
+from trinorm.runtime.plan.record import Tensors
 
 # Without gradients, the rows go in blocks with about this many logits.
 _LOGITS_AT_ONCE = 1 << 27

@@ -16,11 +16,11 @@ from trinorm.ops.norm.api import layer_norm
 from trinorm.ops.sharding import check_placements, local_inputs, placed_like, shard_sizes
 from trinorm.ops.triangle_attention.reference import Options, oriented
 from trinorm.runtime.arithmetic import operand_dtype
-from trinorm.runtime.dtensors import local_part, shared_parts, watched
-from trinorm.runtime.op import Tied
-from trinorm.runtime.overlap import check_writable
-from trinorm.runtime.plans import Tensors
-from trinorm.runtime.tracing import needs_reference
+from trinorm.runtime.plan.record import Tensors
+from trinorm.runtime.torch.dtensors import local_part, shared_parts, watched
+from trinorm.runtime.torch.overlap import check_writable
+from trinorm.runtime.torch.tie import Tied
+from trinorm.runtime.torch.tracing import needs_reference
 
 
 # The order of the collectives is not the compiler's to change.

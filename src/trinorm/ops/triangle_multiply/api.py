@@ -13,9 +13,9 @@ from trinorm.ops.triangle_multiply.options import Options
 from trinorm.ops.triangle_multiply.planes import planes_shape
 from trinorm.ops.triangle_multiply.weights import NAMES, TriangleWeights, weight_shapes
 from trinorm.runtime.arithmetic import choose_arithmetic
-from trinorm.runtime.op import tie
 from trinorm.runtime.operation import Operation
-from trinorm.runtime.plans import Shape, Tensors
+from trinorm.runtime.plan.record import Shape, Tensors
+from trinorm.runtime.torch.tie import tie
 
 
 def triangle_multiply(

@@ -12,7 +12,7 @@ from torch import Tensor
 from trinorm.ops.triangle_multiply import stages
 from trinorm.ops.triangle_multiply.packing import Packed
 from trinorm.ops.triangle_multiply.planes import LENGTH_MULTIPLE, forward_factors, planes_shape
-from trinorm.runtime.plans import Plan
+from trinorm.runtime.plan.record import Plan
 
 # Each block reads the whole projection again. From about here on, the product's arithmetic hides that.
 _LONGEST_BLOCK = 1024

@@ -7,7 +7,7 @@ import torch
 from trinorm.ops.triangle_multiply.options import Options
 from trinorm.ops.triangle_multiply.weights import NAMES, weight_shapes
 from trinorm.runtime.operation import Case, Cases, blank
-from trinorm.runtime.plans import Tensors
+from trinorm.runtime.plan.record import Tensors
 from trinorm.runtime.sizes import round_up
 
 # C and H in the trunks and template stacks of today's folding models.

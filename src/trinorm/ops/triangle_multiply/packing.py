@@ -9,7 +9,7 @@ from torch import Tensor
 from trinorm.blocks.triton.pack import Piece, pack
 from trinorm.ops.triangle_multiply.options import Options
 from trinorm.runtime.arithmetic import dtype_name
-from trinorm.runtime.plans import Plan, Tensors
+from trinorm.runtime.plan.record import Plan, Tensors
 from trinorm.runtime.sizes import round_up
 
 # The first side that `project` writes, and how many.

@@ -8,7 +8,7 @@ from trinorm.ops.triangle_multiply.options import Options
 from trinorm.ops.triangle_multiply.packing import Packed, pack_weights
 from trinorm.ops.triangle_multiply.planes import LENGTH_MULTIPLE, backward_factors, forward_factors, inference_multiple
 from trinorm.ops.triangle_multiply.weights import NAMES
-from trinorm.runtime.plans import Plan, Tensors
+from trinorm.runtime.plan.record import Plan, Tensors
 
 
 def forward(plan: Plan, given: Tensors, results: Tensors, options: Options) -> None:

@@ -6,7 +6,7 @@ from torch import Tensor
 from trinorm.ops.layers import layer_norm, linear, product_dtype, updated, without_autocast
 from trinorm.ops.triangle_multiply.options import Options
 from trinorm.ops.triangle_multiply.planes import planes_shape, to_planes
-from trinorm.runtime.plans import Tensors
+from trinorm.runtime.plan.record import Tensors
 
 
 def triangle_multiply(inputs: Tensors, options: Options) -> Tensors:

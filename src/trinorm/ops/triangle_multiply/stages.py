@@ -22,7 +22,7 @@ from trinorm.blocks.pairs import is_aligned
 from trinorm.ops.triangle_multiply.options import Options
 from trinorm.ops.triangle_multiply.packing import Packed
 from trinorm.ops.triangle_multiply.planes import LENGTH_MULTIPLE, WIDEST_RECOMPUTED_GATE, planes_shape
-from trinorm.runtime.plans import Plan, Tensors
+from trinorm.runtime.plan.record import Plan, Tensors
 
 _WIDEST = 1024
 _HOPPER_RESIDENT_WIDTHS = ((64, 64), (64, 128), (128, 128))

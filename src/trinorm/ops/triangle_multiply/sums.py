@@ -8,7 +8,7 @@ from torch import Tensor
 from trinorm.blocks.triton.sums import add_shares
 from trinorm.ops.triangle_multiply.packing import Packed
 from trinorm.ops.triangle_multiply.weights import weight_shapes
-from trinorm.runtime.plans import Plan, Tensors
+from trinorm.runtime.plan.record import Plan, Tensors
 
 # Each part's padded shape, by its weight's name, in order.
 Parts = Mapping[str, tuple[int, ...]]

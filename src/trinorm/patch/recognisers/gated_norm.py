@@ -16,7 +16,7 @@ from trinorm.patch.probe import Inputs, Probe, Unfit, by_reference, call_for_ten
 from trinorm.patch.recipe import NOT_PLAIN, OTHER_RESULT, OTHER_SHAPES, Kind, Recipe, Recogniser, autocast_dtype
 from trinorm.patch.recognisers import norm
 from trinorm.patch.signature import Signature
-from trinorm.runtime.tracing import are_plain_types
+from trinorm.runtime.torch.tracing import are_plain_types
 
 _LEADING_SHAPE = (4, 6)
 

@@ -29,7 +29,7 @@ from trinorm.patch.recipe import (
     Recogniser,
     autocast_dtype,
 )
-from trinorm.runtime.tracing import PLAIN_TYPES
+from trinorm.runtime.torch.tracing import PLAIN_TYPES
 
 COMPILED = "the compiler fuses its code with the residual sum and the casts around it"
 OTHER_ARGUMENTS = "the call does not fit its signature"

@@ -27,7 +27,7 @@ from trinorm.patch.probe import (
 from trinorm.patch.recipe import NEEDS_GRADIENT, NOT_PLAIN, OTHER_RESULT, Kind, Recipe, Recogniser, autocast_dtype
 from trinorm.patch.recognisers.families import FAMILIES, Family, Steps
 from trinorm.patch.signature import Signature
-from trinorm.runtime.tracing import PLAIN_TYPES
+from trinorm.runtime.torch.tracing import PLAIN_TYPES
 
 _LENGTH = 4
 # Each role's usual number of dimensions, and how many of them count tokens.

@@ -27,7 +27,7 @@ from trinorm.patch.probe import (
 from trinorm.patch.recipe import NOT_PLAIN, OTHER_RESULT, OTHER_SHAPES, Kind, Recipe, Recogniser, autocast_dtype
 from trinorm.patch.recognisers.single_families import FAMILIES, Family, Widths
 from trinorm.patch.signature import Signature
-from trinorm.runtime.tracing import PLAIN_TYPES
+from trinorm.runtime.torch.tracing import PLAIN_TYPES
 
 # Both sides round in fp32, and on a GPU, their products may be TF32's.
 _TOLERANCES = {"cpu": 1e-3, "cuda": 1e-2}

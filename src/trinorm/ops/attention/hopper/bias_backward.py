@@ -13,7 +13,7 @@ from trinorm.ops.attention.problem import Key, Problem, Upstream
 from trinorm.ops.attention.triton.bias_backward import new_shares
 from trinorm.runtime.device import DeviceFacts
 from trinorm.runtime.gluon import Blocks, Constants, gl, gluon, reinterpret, tma_load, warpgroup_mma_wait
-from trinorm.runtime.plans import Plan
+from trinorm.runtime.plan.record import Plan
 from trinorm.runtime.sizes import ceil_div
 from trinorm.tuning.store import configure
 from trinorm.tuning.tunable import Tunable

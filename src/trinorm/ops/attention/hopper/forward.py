@@ -36,7 +36,7 @@ from trinorm.ops.attention.hopper.sweep import (
 from trinorm.ops.attention.problem import Key, Problem
 from trinorm.runtime.device import DeviceFacts
 from trinorm.runtime.gluon import Blocks, gl, gluon, warpgroup_mma, warpgroup_mma_wait
-from trinorm.runtime.plans import Plan
+from trinorm.runtime.plan.record import Plan
 from trinorm.runtime.sizes import round_up
 from trinorm.tuning.store import configure
 from trinorm.tuning.tunable import Tunable

@@ -29,7 +29,7 @@ from trinorm.ops.attention.hopper.sweep import (
 from trinorm.ops.attention.problem import Key, Problem, Upstream
 from trinorm.runtime.device import DeviceFacts
 from trinorm.runtime.gluon import Blocks, gl, gluon, warpgroup_mma, warpgroup_mma_wait
-from trinorm.runtime.plans import Plan
+from trinorm.runtime.plan.record import Plan
 from trinorm.tuning.store import configure
 from trinorm.tuning.tunable import Tunable
 

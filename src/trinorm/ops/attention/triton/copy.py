@@ -8,7 +8,7 @@ from trinorm.blocks.triton.linear import dot_precision, to_operand
 from trinorm.ops.attention.problem import has_aligned_rows
 from trinorm.ops.attention.triton.tiles import stride_of, unspecialized
 from trinorm.runtime.arithmetic import operand_dtype
-from trinorm.runtime.plans import Plan
+from trinorm.runtime.plan.record import Plan
 from trinorm.runtime.sizes import ceil_div, next_power_of_two, round_up
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from trinorm.blocks.triton.softmax import LOG2E
 from trinorm.blocks.triton.tiles import named_strides
 from trinorm.ops.attention.problem import PADDING, Keys
-from trinorm.runtime.plans import Plan
+from trinorm.runtime.plan.record import Plan
 from trinorm.runtime.sizes import ceil_div, round_up
 
 

@@ -12,7 +12,7 @@ from trinorm.blocks.triton.linear import dot_precision
 from trinorm.ops.attention.problem import LOG2E, Key, Problem, has_aligned_rows
 from trinorm.runtime.arithmetic import operand_dtype
 from trinorm.runtime.device import DeviceFacts
-from trinorm.runtime.plans import Plan
+from trinorm.runtime.plan.record import Plan
 
 # No kernel is specialized on these, so that a new length compiles nothing.
 SIZES = ["rows", "heads", "queries", "keys", "bias_width"]

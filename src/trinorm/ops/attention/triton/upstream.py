@@ -16,7 +16,7 @@ from trinorm.ops.attention.triton.tiles import (
     locate_line,
     store_tile,
 )
-from trinorm.runtime.plans import Plan
+from trinorm.runtime.plan.record import Plan
 from trinorm.runtime.sizes import round_up
 
 

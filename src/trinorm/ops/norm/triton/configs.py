@@ -11,7 +11,7 @@ from trinorm.ops.norm.key import Key
 from trinorm.ops.norm.layouts import LARGEST_SMALL_OFFSET, Layout
 from trinorm.ops.norm.options import Options
 from trinorm.runtime.device import DeviceFacts
-from trinorm.runtime.plans import Plan
+from trinorm.runtime.plan.record import Plan
 from trinorm.runtime.sizes import ceil_div, next_power_of_two
 
 VECTOR = 8  # the 16-bit elements that one load instruction fetches

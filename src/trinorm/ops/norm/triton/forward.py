@@ -47,7 +47,7 @@ from trinorm.ops.norm.triton.tiles import (
     store_tile,
 )
 from trinorm.runtime.device import DeviceFacts
-from trinorm.runtime.plans import Plan
+from trinorm.runtime.plan.record import Plan
 from trinorm.runtime.sizes import next_power_of_two
 from trinorm.tuning.store import configure
 from trinorm.tuning.tunable import Tunable

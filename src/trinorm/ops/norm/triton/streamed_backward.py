@@ -34,7 +34,7 @@ from trinorm.ops.norm.triton.tiles import (
     store_segment,
     store_tile,
 )
-from trinorm.runtime.plans import Plan
+from trinorm.runtime.plan.record import Plan
 from trinorm.runtime.sizes import ceil_div
 
 

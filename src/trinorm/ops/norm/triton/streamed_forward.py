@@ -34,7 +34,7 @@ from trinorm.ops.norm.triton.tiles import (
     store_statistics,
     store_tile,
 )
-from trinorm.runtime.plans import Plan
+from trinorm.runtime.plan.record import Plan
 
 
 def normalize_streamed(plan: Plan, pointers: Sequence[Any], config: Config, settings: Settings) -> None:

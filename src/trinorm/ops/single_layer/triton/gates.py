@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from trinorm.ops.single_layer.triton.operands import Operand, by_rows, load_rows, new_operand, own_rows, store_operand
-from trinorm.runtime.plans import Plan
+from trinorm.runtime.plan.record import Plan
 
 
 def gated(

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from trinorm.ops.single_layer.reference import Options
 from trinorm.ops.single_layer.triton.operands import Operand, by_rows, load_rows, new_operand, own_rows, store_operand
-from trinorm.runtime.plans import Plan
+from trinorm.runtime.plan.record import Plan
 
 
 def normalize(

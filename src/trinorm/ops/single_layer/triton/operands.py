@@ -16,7 +16,7 @@ from torch import Tensor
 from trinorm.blocks.triton.linear import dot_precision, to_operand
 from trinorm.blocks.triton.tiles import load_channels
 from trinorm.runtime.arithmetic import operand_dtype
-from trinorm.runtime.plans import Plan
+from trinorm.runtime.plan.record import Plan
 from trinorm.runtime.sizes import ceil_div, next_power_of_two, round_up
 
 # A program holds whole rows.

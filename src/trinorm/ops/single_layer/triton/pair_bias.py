@@ -9,7 +9,7 @@ from trinorm.blocks.triton.tiles import load_channels, locate
 from trinorm.ops.single_layer.reference import Options
 from trinorm.ops.single_layer.triton.norms import load_vector, standardize
 from trinorm.runtime.arithmetic import operand_dtype
-from trinorm.runtime.plans import Plan, Tensors
+from trinorm.runtime.plan.record import Plan, Tensors
 from trinorm.runtime.sizes import ceil_div, next_power_of_two, round_up
 
 _WIDEST, _MOST_HEADS = 256, 32

@@ -13,7 +13,7 @@ from trinorm.ops.single_layer.cases import FEW_ROWS
 from trinorm.ops.single_layer.triton.operands import Operand, as_operand
 from trinorm.runtime.arithmetic import operand_dtype
 from trinorm.runtime.device import DeviceFacts
-from trinorm.runtime.plans import Plan
+from trinorm.runtime.plan.record import Plan
 from trinorm.runtime.sizes import ceil_div
 from trinorm.tuning.store import configure
 from trinorm.tuning.tunable import Tunable

@@ -10,7 +10,7 @@ from trinorm.blocks.triton.tiles import store_channels
 from trinorm.ops.single_layer.reference import Options
 from trinorm.ops.single_layer.triton.norms import load_vector, standardize
 from trinorm.ops.single_layer.triton.operands import Operand, by_rows, load_rows, new_operand, own_rows, store_operand
-from trinorm.runtime.plans import Plan
+from trinorm.runtime.plan.record import Plan
 
 
 class Conditioning(NamedTuple):

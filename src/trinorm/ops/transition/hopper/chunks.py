@@ -15,7 +15,7 @@ from trinorm.ops.transition.packing import Packed
 from trinorm.ops.transition.reference import Options
 from trinorm.ops.transition.rows import Rows
 from trinorm.runtime.gluon import Blocks, Constants, aggregate, gl, gluon, tma_load, warpgroup_mma, warpgroup_mma_wait
-from trinorm.runtime.plans import Plan
+from trinorm.runtime.plan.record import Plan
 from trinorm.runtime.sizes import ceil_div
 
 # What the barriers, the norm and the compiler's own scratch take, at most.

@@ -1,8 +1,8 @@
 """The forward pass on Hopper. While one worker activates a chunk, the tensor cores run the others' products."""
 
-from trinorm.blocks.hopper.inbox import request
 from trinorm.blocks.hopper.layouts import PLAIN, new_buffers, product_layout, widen
 from trinorm.blocks.hopper.linear import new_sum, to_operand
+from trinorm.blocks.hopper.loader import request
 from trinorm.blocks.hopper.norm import affine, load_norm, standardize
 from trinorm.blocks.hopper.ring import new_barriers
 from trinorm.blocks.hopper.scheduler import wait_for_earlier_kernels
@@ -24,7 +24,7 @@ from trinorm.ops.transition.packing import Packed
 from trinorm.ops.transition.reference import Options
 from trinorm.ops.transition.rows import Rows
 from trinorm.runtime.gluon import Blocks, barrier, gl, gluon, mbarrier, warpgroup_mma_wait
-from trinorm.runtime.plans import Plan
+from trinorm.runtime.plan.record import Plan
 
 # By the width and the operands' bytes: the workers and the chunk. Any more, and the registers would not do.
 _CONFIGS = {(64, 2): (3, 64), (128, 2): (3, 32), (256, 2): (2, 16), (64, 4): (3, 32), (128, 4): (2, 32)}

@@ -24,7 +24,7 @@ from trinorm.ops.transition.packing import Packed, new_shares
 from trinorm.ops.transition.reference import Options
 from trinorm.ops.transition.rows import Rows
 from trinorm.runtime.gluon import Blocks, barrier, gl, gluon, tma_store_wait, warpgroup_mma_wait
-from trinorm.runtime.plans import Plan, Tensors
+from trinorm.runtime.plan.record import Plan, Tensors
 
 
 def input_gradient(

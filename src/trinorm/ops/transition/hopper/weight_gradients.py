@@ -17,7 +17,7 @@ from trinorm.ops.transition.hopper.hidden import hidden_layer, map_gradients
 from trinorm.ops.transition.packing import Packed, new_shares
 from trinorm.ops.transition.reference import Options
 from trinorm.runtime.gluon import Blocks, Constants, barrier, gl, gluon, tma_load, warpgroup_mma, warpgroup_mma_wait
-from trinorm.runtime.plans import Plan, Tensors
+from trinorm.runtime.plan.record import Plan, Tensors
 from trinorm.runtime.sizes import ceil_div
 
 SLOTS = gl.constexpr(4)

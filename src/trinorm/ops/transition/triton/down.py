@@ -11,7 +11,7 @@ from trinorm.ops.transition.packing import Packed
 from trinorm.ops.transition.reference import Options
 from trinorm.ops.transition.rows import Rows
 from trinorm.ops.transition.triton.steps import store_result
-from trinorm.runtime.plans import Plan
+from trinorm.runtime.plan.record import Plan
 from trinorm.tuning.tunable import Tunable
 
 TUNABLE = Tunable("transition.down", Key, candidates)

@@ -13,7 +13,7 @@ from trinorm.ops.transition.rows import Rows
 from trinorm.ops.transition.triton.steps import activation, hidden_settings, store_result, tile_rows
 from trinorm.runtime.arithmetic import operand_dtype
 from trinorm.runtime.device import DeviceFacts
-from trinorm.runtime.plans import Plan
+from trinorm.runtime.plan.record import Plan
 from trinorm.runtime.sizes import ceil_div
 from trinorm.tuning.store import configure
 from trinorm.tuning.tunable import Tunable

@@ -10,7 +10,7 @@ from trinorm.blocks.triton.operands import add_product, locate_tile, store_opera
 from trinorm.ops.transition.packing import Packed
 from trinorm.ops.transition.reference import Options
 from trinorm.ops.transition.triton.steps import activation, hidden_settings
-from trinorm.runtime.plans import Plan
+from trinorm.runtime.plan.record import Plan
 from trinorm.tuning.tunable import Tunable
 
 FORWARD = Tunable("transition.hidden", Key, candidates)

@@ -15,7 +15,7 @@ from trinorm.ops.transition.packing import Packed
 from trinorm.ops.transition.reference import Options
 from trinorm.ops.transition.rows import Rows
 from trinorm.ops.transition.triton.steps import masked, tile_rows
-from trinorm.runtime.plans import Plan
+from trinorm.runtime.plan.record import Plan
 from trinorm.runtime.sizes import FEW_ROWS, ceil_div
 
 

@@ -9,7 +9,7 @@ from trinorm.blocks.triton.linear import dot_precision, has_fast_sigmoid, sigmoi
 from trinorm.blocks.triton.tiles import load_channels, store_channels
 from trinorm.ops.transition.packing import Packed
 from trinorm.ops.transition.reference import Options
-from trinorm.runtime.plans import Plan
+from trinorm.runtime.plan.record import Plan
 
 
 def hidden_settings(plan: Plan, packed: Packed, options: Options) -> dict[str, Any]:

@@ -22,7 +22,7 @@ from trinorm.ops.triangle_attention.triton.tiles import (
     tiled,
 )
 from trinorm.runtime.device import DeviceFacts
-from trinorm.runtime.plans import Plan
+from trinorm.runtime.plan.record import Plan
 from trinorm.tuning.tunable import Tunable
 
 

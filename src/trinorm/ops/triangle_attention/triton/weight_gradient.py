@@ -13,7 +13,7 @@ from trinorm.ops.triangle_attention.packing import Packed
 from trinorm.ops.triangle_attention.triton.tiles import Key
 from trinorm.runtime.arithmetic import operand_dtype
 from trinorm.runtime.device import DeviceFacts
-from trinorm.runtime.plans import Plan
+from trinorm.runtime.plan.record import Plan
 from trinorm.runtime.sizes import ceil_div
 from trinorm.tuning.store import configure
 from trinorm.tuning.tunable import Tunable

@@ -17,7 +17,7 @@ from trinorm.runtime.arithmetic import operand_dtype
 from trinorm.runtime.backend import triton_version
 from trinorm.runtime.device import DeviceFacts
 from trinorm.runtime.gluon import Blocks
-from trinorm.runtime.plans import Plan, Tensors
+from trinorm.runtime.plan.record import Plan, Tensors
 from trinorm.runtime.sizes import ceil_div
 
 

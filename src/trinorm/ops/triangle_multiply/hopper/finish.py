@@ -8,15 +8,15 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from trinorm.blocks.hopper.activations import tanh
-from trinorm.blocks.hopper.inbox import load_matrix, open_inbox
 from trinorm.blocks.hopper.launching import pair_blocks
 from trinorm.blocks.hopper.layouts import THREADS, new_buffers, product_layout, split_blocks
 from trinorm.blocks.hopper.linear import start_linear, to_operand, with_bias
+from trinorm.blocks.hopper.loader import load_matrix, open_loader
 from trinorm.blocks.hopper.norm import center, normalize, normalized_block
 from trinorm.blocks.hopper.product import stays_in_l2
 from trinorm.blocks.hopper.ring import new_barriers
 from trinorm.blocks.hopper.scale import load_scale
-from trinorm.blocks.hopper.scheduler import Tickets, locate, new_boards, run_workers, wait_for_earlier_kernels
+from trinorm.blocks.hopper.scheduler import TileQueue, locate, new_boards, run_workers, wait_for_earlier_kernels
 from trinorm.blocks.hopper.staging import open_staging, publish, wait_for_staging
 from trinorm.blocks.hopper.tiles import load_block, prefetch_vector, rows_inside
 from trinorm.ops.triangle_multiply.hopper.configs import (
@@ -31,7 +31,7 @@ from trinorm.ops.triangle_multiply.hopper.planes import PLANES
 from trinorm.ops.triangle_multiply.packing import Key, Packed
 from trinorm.runtime.device import DeviceFacts
 from trinorm.runtime.gluon import Blocks, Constants, gl, gluon, mbarrier, tma_store_wait, warpgroup_mma_wait
-from trinorm.runtime.plans import Plan
+from trinorm.runtime.plan.record import Plan
 from trinorm.runtime.sizes import ceil_div
 from trinorm.tuning.store import configure
 from trinorm.tuning.tunable import Tunable
@@ -125,13 +125,13 @@ def finish_worker(arguments, WORKER: gl.constexpr, S: gl.constexpr):
     tiles, tiles_per_row = sizes
     gate_weights, out_weights, x_buffers, t_buffers, y_buffers, barriers, boards = memory
     ready, weights_ready = barriers.index(WORKER), barriers.index(S.workers)
-    xs = open_inbox(X, x_buffers, ready, WORKER, S.x_blocks)
-    ts = open_inbox(T, t_buffers, ready, WORKER, S.t_blocks, PLANES)
+    xs = open_loader(X, x_buffers, ready, WORKER, S.x_blocks)
+    ts = open_loader(T, t_buffers, ready, WORKER, S.t_blocks, PLANES)
     ys = open_staging(Y, y_buffers, WORKER, S.x_blocks)
-    tickets = Tickets(Vectors + S.counter_offset, tiles, boards, WORKER)
+    queue = TileQueue(Vectors + S.counter_offset, tiles, boards, WORKER)
     GATES: gl.constexpr = Inputs.block_type.shape[0]
 
-    tile = tickets.first_tile()
+    tile = queue.first_tile()
     following = locate(tile, Y.shape[1], tiles_per_row)
     if not S.follows_product:
         wait_for_earlier_kernels()
@@ -146,14 +146,14 @@ def finish_worker(arguments, WORKER: gl.constexpr, S: gl.constexpr):
         wait_for_earlier_kernels()
     ts.load(following, tile < tiles)
     while tile < tiles:
-        place, ticket = following, tickets.take()
+        place, ticket = following, queue.take()
         xs.wait()
         xs = xs.next()
         z = normalize(xs.read(), Vectors + S.norm_in_offset, epsilons[0], T.dtype, product_layout(64, GATES))
         mbarrier.wait(weights_ready, 0)
         gate = start_linear(z, gate_weights, 0)
         t = ts.read()
-        tile = tickets.redeem(ticket)
+        tile = queue.redeem(ticket)
         following = locate(tile, Y.shape[1], tiles_per_row)
         xs.expect_with(ts, tile < tiles)
         xs.load(following, tile < tiles)

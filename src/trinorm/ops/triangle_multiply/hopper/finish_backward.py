@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from trinorm.blocks.hopper.inbox import request
 from trinorm.blocks.hopper.launching import pair_blocks
 from trinorm.blocks.hopper.layouts import (
     PLAIN,
@@ -25,6 +24,7 @@ from trinorm.blocks.hopper.linear import (
     start_weight_gradient,
     transposed,
 )
+from trinorm.blocks.hopper.loader import request
 from trinorm.blocks.hopper.norm import affine, load_norm, standardize, through_affine, through_standardize
 from trinorm.blocks.hopper.ring import new_barriers
 from trinorm.blocks.hopper.scale import load_scale, scale_form
@@ -50,7 +50,7 @@ from trinorm.runtime.gluon import (
     tma_store_wait,
     warpgroup_mma_wait,
 )
-from trinorm.runtime.plans import Plan, Tensors
+from trinorm.runtime.plan.record import Plan, Tensors
 from trinorm.tuning.store import configure
 from trinorm.tuning.tunable import Tunable
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from trinorm.blocks.hopper.inbox import open_inbox
 from trinorm.blocks.hopper.launching import pair_blocks
 from trinorm.blocks.hopper.layouts import BLOCK, DOUBLE, halves, widen
 from trinorm.blocks.hopper.linear import as_operand, hidden_zero, streamed_linear, with_bias
+from trinorm.blocks.hopper.loader import open_loader
 from trinorm.blocks.hopper.norm import statistics
 from trinorm.blocks.hopper.scale import load_scale, scale_form
 from trinorm.blocks.hopper.scheduler import locate, run_fed_workers, wait_for_earlier_kernels
@@ -35,7 +35,7 @@ from trinorm.ops.triangle_multiply.hopper.streamed_backward import (
 )
 from trinorm.ops.triangle_multiply.packing import Packed
 from trinorm.runtime.gluon import Blocks, Constants, gl, gluon, tma_store_wait
-from trinorm.runtime.plans import Plan, Tensors
+from trinorm.runtime.plan.record import Plan, Tensors
 
 
 @dataclass(frozen=True)
@@ -99,9 +99,9 @@ def finish_backward_worker(arguments, WORKER: gl.constexpr, S: gl.constexpr):
     tiles, first, tiles_per_row, padded_rows = sizes
     eps, factor = numbers
     buffers, upstream_buffers, staging_buffers, barriers = memory
-    xs = open_inbox(X, buffers, barriers.index(3 * WORKER), WORKER, BLOCKS)
-    ts = open_inbox(T, buffers, barriers.index(3 * WORKER + 1), WORKER, BLOCKS, PLANES)
-    dys = open_inbox(DY, upstream_buffers, barriers.index(3 * WORKER + 2), WORKER, 1)
+    xs = open_loader(X, buffers, barriers.index(3 * WORKER), WORKER, BLOCKS)
+    ts = open_loader(T, buffers, barriers.index(3 * WORKER + 1), WORKER, BLOCKS, PLANES)
+    dys = open_loader(DY, upstream_buffers, barriers.index(3 * WORKER + 2), WORKER, 1)
     # Each sends an even number of blocks at a time, so they take the same turns.
     dzs, dts = open_staging(DZ, staging_buffers, WORKER, 2), open_staging(DT, staging_buffers, WORKER, 2, PLANES)
     weights, ring, stride = maps[1], maps[2].for_consumer(), gl.num_programs(0) * 2

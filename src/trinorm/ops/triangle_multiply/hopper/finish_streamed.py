@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from trinorm.blocks.hopper.inbox import open_inbox
 from trinorm.blocks.hopper.launching import BLOCK_BYTES, THREE_WARPGROUPS, pair_blocks
 from trinorm.blocks.hopper.layouts import halves, new_buffers, product_layout
 from trinorm.blocks.hopper.linear import stream_matrix, streamed_linear, to_operand, with_bias
+from trinorm.blocks.hopper.loader import open_loader
 from trinorm.blocks.hopper.norm import read_normalized, statistics
 from trinorm.blocks.hopper.ring import new_barriers, new_ring
 from trinorm.blocks.hopper.scale import load_scale, scale_form
@@ -23,7 +23,7 @@ from trinorm.ops.triangle_multiply.hopper.planes import PLANES, streamed_opening
 from trinorm.ops.triangle_multiply.packing import Key, Packed
 from trinorm.runtime.device import DeviceFacts
 from trinorm.runtime.gluon import Blocks, Constants, barrier, gl, gluon, tma_store_wait
-from trinorm.runtime.plans import Plan
+from trinorm.runtime.plan.record import Plan
 from trinorm.runtime.sizes import ceil_div
 from trinorm.tuning.store import configure
 from trinorm.tuning.tunable import Tunable
@@ -110,13 +110,13 @@ def stream_weights(arguments, WORKER: gl.constexpr, S: gl.constexpr):
 
 
 @gluon.jit
-def receive_operand(inbox, Norm, eps):
+def receive_operand(loader, Norm, eps):
     """The norm of the arriving tile, after which the buffers are free."""
-    dtype: gl.constexpr = inbox.buffers.dtype
-    inbox.wait()
-    stats, blocks = statistics(inbox, eps), ()
-    for index in gl.static_range(inbox.blocks):
-        block = read_normalized(inbox, index, stats, Norm)
+    dtype: gl.constexpr = loader.buffers.dtype
+    loader.wait()
+    stats, blocks = statistics(loader, eps), ()
+    for index in gl.static_range(loader.blocks):
+        block = read_normalized(loader, index, stats, Norm)
         blocks = blocks + (to_operand(block, dtype, product_layout(64, 128, 4, dtype.primitive_bitwidth)),)
     barrier()
     return blocks
@@ -128,8 +128,8 @@ def finish_worker(arguments, WORKER: gl.constexpr, S: gl.constexpr):
     X, Residual, T, Vectors, Scale, Y = tensors
     tiles, tiles_per_row = sizes
     buffers, y_buffers, barriers = memory
-    xs = open_inbox(X, buffers[WORKER], barriers.index(2 * WORKER), 0, S.x_blocks)
-    ts = open_inbox(T, buffers[WORKER], barriers.index(2 * WORKER + 1), 0, S.t_blocks, PLANES)
+    xs = open_loader(X, buffers[WORKER], barriers.index(2 * WORKER), 0, S.x_blocks)
+    ts = open_loader(T, buffers[WORKER], barriers.index(2 * WORKER + 1), 0, S.t_blocks, PLANES)
     ys = open_staging(Y, y_buffers, WORKER, S.staging)
     weights, ring, stride = maps[2], maps[3].for_consumer(), gl.num_programs(0) * 2
     NormIn, NormOut = Vectors + S.halves_offset, Vectors + 128 * S.x_blocks

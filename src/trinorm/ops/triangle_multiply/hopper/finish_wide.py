@@ -4,14 +4,14 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from trinorm.blocks.hopper.inbox import load_matrix, open_inbox
 from trinorm.blocks.hopper.launching import pair_blocks
 from trinorm.blocks.hopper.layouts import BLOCK, new_buffers
 from trinorm.blocks.hopper.linear import start_linear, to_operand, with_bias
+from trinorm.blocks.hopper.loader import load_matrix, open_loader
 from trinorm.blocks.hopper.norm import center, normalized_block
 from trinorm.blocks.hopper.ring import new_barriers
 from trinorm.blocks.hopper.scale import load_scale
-from trinorm.blocks.hopper.scheduler import Tickets, locate, new_boards, run_workers, wait_for_earlier_kernels
+from trinorm.blocks.hopper.scheduler import TileQueue, locate, new_boards, run_workers, wait_for_earlier_kernels
 from trinorm.blocks.hopper.staging import open_staging
 from trinorm.blocks.hopper.tiles import load_block, rows_inside
 from trinorm.ops.triangle_multiply.hopper.configs import (
@@ -26,7 +26,7 @@ from trinorm.ops.triangle_multiply.hopper.planes import PLANES
 from trinorm.ops.triangle_multiply.packing import Key, Packed
 from trinorm.runtime.device import DeviceFacts
 from trinorm.runtime.gluon import Blocks, Constants, barrier, gl, gluon, mbarrier, tma_store_wait, warpgroup_mma_wait
-from trinorm.runtime.plans import Plan
+from trinorm.runtime.plan.record import Plan
 from trinorm.runtime.sizes import ceil_div
 from trinorm.tuning.store import configure
 from trinorm.tuning.tunable import Tunable
@@ -89,13 +89,13 @@ def launch(
 
 
 @gluon.jit
-def receive(inbox, next_place, next_block, wanted):
+def receive(loader, next_place, next_block, wanted):
     """Move blocks into registers, and request the next ones in their place."""
-    inbox.wait()
-    tile = inbox.read()
+    loader.wait()
+    tile = loader.read()
     barrier()
-    inbox.request(next_place, wanted, next_block)
-    return tile, inbox.next()
+    loader.request(next_place, wanted, next_block)
+    return tile, loader.next()
 
 
 @gluon.jit
@@ -104,13 +104,13 @@ def finish_worker(arguments, WORKER: gl.constexpr, S: gl.constexpr):
     Gates, Residual, T, Output, Vectors, Scale, Y = tensors
     tiles, tiles_per_row = sizes
     weights, gate_buffers, t_buffers, y_buffers, barriers, boards = memory
-    gates = open_inbox(Gates, gate_buffers, barriers.index(2 * WORKER), WORKER, S.gate_buffers, PLANES)
-    ts = open_inbox(T, t_buffers, barriers.index(2 * WORKER + 1), WORKER, S.t_blocks, PLANES)
+    gates = open_loader(Gates, gate_buffers, barriers.index(2 * WORKER), WORKER, S.gate_buffers, PLANES)
+    ts = open_loader(T, t_buffers, barriers.index(2 * WORKER + 1), WORKER, S.t_blocks, PLANES)
     ys = open_staging(Y, y_buffers, WORKER, S.staging)
-    tickets = Tickets(Vectors + S.counter_offset, tiles, boards, WORKER)
+    queue = TileQueue(Vectors + S.counter_offset, tiles, boards, WORKER)
     weights_ready = barriers.index(2 * S.workers)
 
-    tile = tickets.first_tile()
+    tile = queue.first_tile()
     following = locate(tile, Y.shape[1], tiles_per_row)
     ts.request(following, tile < tiles)
     gates.request(following, tile < tiles)
@@ -118,10 +118,10 @@ def finish_worker(arguments, WORKER: gl.constexpr, S: gl.constexpr):
         mbarrier.expect(weights_ready, S.x_blocks * S.t_blocks * Output.block_type.nbytes)
         load_matrix(Output, 0, weights, weights_ready, S.x_blocks, S.t_blocks)
     while tile < tiles:
-        place, ticket = following, tickets.take()
+        place, ticket = following, queue.take()
         ts.wait()
         centered, rstd = center(ts.read(), t_eps)
-        tile = tickets.redeem(ticket)
+        tile = queue.redeem(ticket)
         following, more = locate(tile, Y.shape[1], tiles_per_row), tile < tiles
         ts.request(following, more)
         if S.gate_before:

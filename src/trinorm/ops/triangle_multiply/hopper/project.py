@@ -8,13 +8,13 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from trinorm.blocks.hopper.inbox import load_matrix, open_inbox
 from trinorm.blocks.hopper.launching import TWO_WARPGROUPS, pair_blocks
 from trinorm.blocks.hopper.layouts import DOUBLE, as_matrix, new_buffers
 from trinorm.blocks.hopper.linear import start_linear
+from trinorm.blocks.hopper.loader import load_matrix, open_loader
 from trinorm.blocks.hopper.norm import normalize
 from trinorm.blocks.hopper.ring import new_barriers
-from trinorm.blocks.hopper.scheduler import Tickets, locate, new_boards, run_workers, wait_for_earlier_kernels
+from trinorm.blocks.hopper.scheduler import TileQueue, locate, new_boards, run_workers, wait_for_earlier_kernels
 from trinorm.blocks.hopper.staging import open_staging, publish, wait_for_staging
 from trinorm.blocks.hopper.tiles import load_mask, prefetch_vector, rows_inside
 from trinorm.ops.triangle_multiply.hopper.configs import (
@@ -28,7 +28,7 @@ from trinorm.ops.triangle_multiply.hopper.planes import PLANES, gated_values
 from trinorm.ops.triangle_multiply.packing import Key, Packed
 from trinorm.runtime.device import DeviceFacts
 from trinorm.runtime.gluon import Blocks, Constants, gl, gluon, mbarrier, tma_store_wait, warpgroup_mma_wait
-from trinorm.runtime.plans import Plan
+from trinorm.runtime.plan.record import Plan
 from trinorm.runtime.sizes import ceil_div
 from trinorm.tuning.store import configure
 from trinorm.tuning.tunable import Tunable
@@ -83,12 +83,12 @@ def project_worker(arguments, WORKER: gl.constexpr, S: gl.constexpr):
     X, Mask, Inputs, Vectors, Planes = tensors
     tiles, tiles_per_row, padded_rows = sizes
     weights, x_buffers, plane_buffers, barriers, boards = memory
-    xs = open_inbox(X, x_buffers, barriers.index(WORKER), WORKER, S.x_blocks)
+    xs = open_loader(X, x_buffers, barriers.index(WORKER), WORKER, S.x_blocks)
     planes = open_staging(Planes, plane_buffers, WORKER, S.staging, PLANES)
-    tickets = Tickets(Vectors + S.counter_offset, tiles, boards, WORKER)
+    queue = TileQueue(Vectors + S.counter_offset, tiles, boards, WORKER)
     Norm, weights_ready = Vectors + S.norm_offset, barriers.index(2)
 
-    tile = tickets.first_tile()
+    tile = queue.first_tile()
     following = locate(tile, padded_rows, tiles_per_row, 64 * S.runs)
     xs.request(following, tile < tiles)
     # x was complete before the weights were packed, so only what follows has to wait for them.
@@ -98,7 +98,7 @@ def project_worker(arguments, WORKER: gl.constexpr, S: gl.constexpr):
         load_matrix(Inputs, S.first_group, weights, weights_ready, S.groups, S.x_blocks)
     prefetch_vector(Norm, 128 * S.x_blocks)
     while tile < tiles:
-        place, ticket = following, tickets.take()
+        place, ticket = following, queue.take()
         insides, masks, z = (), (), ()
         for run in gl.static_range(S.runs):
             run_place = place[0], place[1], place[2] + 64 * run
@@ -110,7 +110,7 @@ def project_worker(arguments, WORKER: gl.constexpr, S: gl.constexpr):
             # Padding must become zero, and with eps = 0 its empty rows would become NaN.
             z = z + (normalize(xs.read(64 * run), Norm, gl.where(insides[run], eps, 1.0), Planes.dtype, DOUBLE),)
         xs = xs.next()
-        tile = tickets.redeem(ticket)
+        tile = queue.redeem(ticket)
         following = locate(tile, padded_rows, tiles_per_row, 64 * S.runs)
         xs.request(following, tile < tiles)
 

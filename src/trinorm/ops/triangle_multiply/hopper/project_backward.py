@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from trinorm.blocks.hopper.inbox import request
 from trinorm.blocks.hopper.launching import pair_blocks
 from trinorm.blocks.hopper.layouts import (
     PLAIN,
@@ -27,6 +26,7 @@ from trinorm.blocks.hopper.linear import (
     start_weight_gradient,
     transposed,
 )
+from trinorm.blocks.hopper.loader import request
 from trinorm.blocks.hopper.norm import affine, load_norm, spread, standardize, through_affine, through_standardize
 from trinorm.blocks.hopper.ring import new_barriers
 from trinorm.blocks.hopper.scheduler import advance, locate, wait_for_earlier_kernels
@@ -54,7 +54,7 @@ from trinorm.runtime.gluon import (
     warpgroup_mma,
     warpgroup_mma_wait,
 )
-from trinorm.runtime.plans import Plan, Tensors
+from trinorm.runtime.plan.record import Plan, Tensors
 from trinorm.tuning.store import configure
 from trinorm.tuning.tunable import Tunable
 

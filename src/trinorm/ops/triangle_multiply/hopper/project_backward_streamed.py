@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from trinorm.blocks.hopper.activations import sigmoid
-from trinorm.blocks.hopper.inbox import open_inbox
 from trinorm.blocks.hopper.launching import pair_blocks
 from trinorm.blocks.hopper.layouts import BLOCK, halves, side_by_side, widen
 from trinorm.blocks.hopper.linear import as_operand, new_sum, with_bias
+from trinorm.blocks.hopper.loader import open_loader
 from trinorm.blocks.hopper.norm import statistics
 from trinorm.blocks.hopper.scheduler import locate, run_fed_workers, wait_for_earlier_kernels
 from trinorm.blocks.hopper.staging import open_staging, wait_for_staging
@@ -44,7 +44,7 @@ from trinorm.runtime.gluon import (
     warpgroup_mma,
     warpgroup_mma_wait,
 )
-from trinorm.runtime.plans import Plan, Tensors
+from trinorm.runtime.plan.record import Plan, Tensors
 
 
 @dataclass(frozen=True)
@@ -114,10 +114,10 @@ def project_backward_worker(arguments, WORKER: gl.constexpr, S: gl.constexpr):
     X, DZ, DX, DA, DB, Vectors, Mask, Residual, Z, DMaps, Shares = tensors
     tiles, first, tiles_per_row, padded_rows = sizes
     buffers, upstream_buffers, staging_buffers, barriers = memory
-    xs = open_inbox(X, buffers, barriers.index(3 * WORKER), WORKER, BLOCKS)
-    dzs = open_inbox(DZ, staging_buffers, barriers.index(3 * WORKER + 1), WORKER, 2)
-    das = open_inbox(DA, upstream_buffers, barriers.index(3 * WORKER + 2), WORKER, 1, PLANES)
-    dbs = open_inbox(DB, upstream_buffers, barriers.index(3 * WORKER + 2), WORKER, 1, PLANES)
+    xs = open_loader(X, buffers, barriers.index(3 * WORKER), WORKER, BLOCKS)
+    dzs = open_loader(DZ, staging_buffers, barriers.index(3 * WORKER + 1), WORKER, 2)
+    das = open_loader(DA, upstream_buffers, barriers.index(3 * WORKER + 2), WORKER, 1, PLANES)
+    dbs = open_loader(DB, upstream_buffers, barriers.index(3 * WORKER + 2), WORKER, 1, PLANES)
     staging = open_staging(DX, staging_buffers, WORKER, 2)
     weights, ring, stride = maps[1], maps[2].for_consumer(), gl.num_programs(0) * 2
 

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from trinorm.blocks.hopper.inbox import open_inbox
 from trinorm.blocks.hopper.launching import THREE_WARPGROUPS, pair_blocks
 from trinorm.blocks.hopper.layouts import halves, new_buffers, product_layout
 from trinorm.blocks.hopper.linear import stream_matrix, streamed_linear, with_bias
+from trinorm.blocks.hopper.loader import open_loader
 from trinorm.blocks.hopper.norm import normalize, normalize_in_two_readings
 from trinorm.blocks.hopper.ring import new_barriers, new_ring
 from trinorm.blocks.hopper.scheduler import locate, run_fed_workers, wait_for_earlier_kernels
@@ -30,7 +30,7 @@ from trinorm.ops.triangle_multiply.hopper.planes import PLANES, gated_values, op
 from trinorm.ops.triangle_multiply.packing import Key, Packed
 from trinorm.runtime.device import DeviceFacts
 from trinorm.runtime.gluon import Blocks, Constants, barrier, gl, gluon, tma_store_wait
-from trinorm.runtime.plans import Plan
+from trinorm.runtime.plan.record import Plan
 from trinorm.runtime.sizes import ceil_div
 from trinorm.tuning.store import configure
 from trinorm.tuning.tunable import Tunable
@@ -109,7 +109,7 @@ def project_worker(arguments, WORKER: gl.constexpr, S: gl.constexpr):
     X, Mask, Vectors, Planes, Gates = tensors
     tiles, tiles_per_row, padded_rows = sizes
     x_buffers, plane_buffers, barriers = memory
-    xs = open_inbox(X, x_buffers, barriers.index(WORKER), WORKER, S.x_blocks // S.parts)
+    xs = open_loader(X, x_buffers, barriers.index(WORKER), WORKER, S.x_blocks // S.parts)
     planes = open_staging(Planes, plane_buffers, WORKER, S.staging, PLANES)
     weights, ring, stride = maps[1], maps[2].for_consumer(), gl.num_programs(0) * 2
     PRODUCT: gl.constexpr = product_layout(64, 128, 4, Planes.dtype.primitive_bitwidth)

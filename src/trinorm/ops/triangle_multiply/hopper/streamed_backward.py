@@ -23,7 +23,7 @@ from trinorm.ops.triangle_multiply.sums import add_up_norm, wants_norm
 from trinorm.ops.triangle_multiply.triton.streamed.shares import Sums
 from trinorm.ops.triangle_multiply.triton.streamed.slots import SLOTS_MULTIPLE, Block
 from trinorm.runtime.gluon import barrier, gl, gluon
-from trinorm.runtime.plans import Plan, Tensors
+from trinorm.runtime.plan.record import Plan, Tensors
 from trinorm.runtime.sizes import ceil_div, round_up
 
 WIDTH = gl.constexpr(256)
@@ -82,11 +82,11 @@ def stream_weights(arguments, WORKER: gl.constexpr, S: gl.constexpr):
 
 
 @gluon.jit
-def normalize_in_place(inbox, stats, Norm, Operand, row):
+def normalize_in_place(loader, stats, Norm, Operand, row):
     """Turn the tile into an operand for the tensor cores, and start storing that from this row of `Operand` on."""
-    staging = open_staging(Operand, inbox.buffers, inbox.worker, BLOCKS)
+    staging = open_staging(Operand, loader.buffers, loader.worker, BLOCKS)
     for index in range(BLOCKS):
-        block = read_normalized(inbox, index, stats, Norm)
+        block = read_normalized(loader, index, stats, Norm)
         barrier()  # every warp has read what the buffer held
         staging.put(index, block)
     publish()
@@ -95,9 +95,9 @@ def normalize_in_place(inbox, stats, Norm, Operand, row):
 
 
 @gluon.jit
-def operand_in(inbox, zero=0):
+def operand_in(loader, zero=0):
     """With a `hidden_zero`, the products' address descriptors are not made ahead of its loop, where they may spill."""
-    return [as_matrix(inbox.buffers.index(inbox.worker * BLOCKS + index + zero)) for index in (0, 1, 2, 3)]
+    return [as_matrix(loader.buffers.index(loader.worker * BLOCKS + index + zero)) for index in (0, 1, 2, 3)]
 
 
 @gluon.jit
@@ -135,16 +135,16 @@ def rotated(blocks):
 
 
 @gluon.jit
-def start_norm_backward(totals, inbox, stats, Norm, Shares, staging, SUM: gl.constexpr):
+def start_norm_backward(totals, loader, stats, Norm, Shares, staging, SUM: gl.constexpr):
     """Take the sums over the gradient of a norm's result, for `input_gradient`. The norm's input is arriving."""
-    Shares += (gl.program_id(0) * 2 + inbox.worker) * 8 * WIDTH
+    Shares += (gl.program_id(0) * 2 + loader.worker) * 8 * WIDTH
     blocks, offset, slope = (), gl.zeros_like(stats[0]), gl.zeros_like(stats[0])
     for index in gl.static_range(BLOCKS):
-        blocks = blocks + (totals[index].to(inbox.buffers.dtype),)
+        blocks = blocks + (totals[index].to(loader.buffers.dtype),)
     wait_for_staging(0)
-    inbox.wait()
+    loader.wait()
     for index in range(BLOCKS):
-        x_hat, weighted = read_standardized(inbox, index, stats), widen(blocks[0]) * per_channel(Norm + index * 64)
+        x_hat, weighted = read_standardized(loader, index, stats), widen(blocks[0]) * per_channel(Norm + index * 64)
         offset, slope = offset + gl.sum(weighted, 1)[:, None], slope + gl.sum(weighted * x_hat, 1)[:, None]
         if SUM:
             # Sums over pairs are quicker through shared memory than through shuffles.
@@ -160,7 +160,7 @@ def start_norm_backward(totals, inbox, stats, Norm, Shares, staging, SUM: gl.con
 
 
 @gluon.jit
-def input_gradient(block, means, inbox, index, stats, Norm):
+def input_gradient(block, means, loader, index, stats, Norm):
     """One block of the gradient of the norm's input."""
-    through_means = gl.fma(read_standardized(inbox, index, stats), means[1], means[0])
+    through_means = gl.fma(read_standardized(loader, index, stats), means[1], means[0])
     return gl.fma(widen(block), per_channel(Norm + index * 64), through_means) * stats[0]

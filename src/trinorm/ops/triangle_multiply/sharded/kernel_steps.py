@@ -4,7 +4,7 @@ from trinorm.blocks.pairs import batched_gradient
 from trinorm.ops.triangle_multiply import stages
 from trinorm.ops.triangle_multiply.plan import output, prepare
 from trinorm.ops.triangle_multiply.sharded.torch_steps import Step
-from trinorm.runtime.plans import Plan, Tensors
+from trinorm.runtime.plan.record import Plan, Tensors
 
 
 def project(plan: Plan, given: Tensors, results: Tensors, step: Step) -> None:

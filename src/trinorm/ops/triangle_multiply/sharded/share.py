@@ -13,13 +13,13 @@ from trinorm.ops.triangle_multiply.planes import WIDEST_RECOMPUTED_GATE, backwar
 from trinorm.ops.triangle_multiply.sharded import torch_steps
 from trinorm.ops.triangle_multiply.sharded.exchange import Exchange, Ranks
 from trinorm.ops.triangle_multiply.sharded.torch_steps import Step
-from trinorm.runtime import passes
 from trinorm.runtime.device import device_facts
 from trinorm.runtime.operation import Operation
-from trinorm.runtime.plans import Call, Shape, Tensors
-from trinorm.runtime.rehearsal import Rehearsal
-from trinorm.runtime.route import Route, by_reference, route
-from trinorm.runtime.tracing import are_plain_types
+from trinorm.runtime.plan import passes
+from trinorm.runtime.plan.record import Call, Shape, Tensors
+from trinorm.runtime.plan.route import Route, by_reference, route
+from trinorm.runtime.torch.tracing import are_plain_types
+from trinorm.runtime.verify.random_pass import RandomPass
 
 _PLANNERS = "trinorm.ops.triangle_multiply.sharded.kernel_steps"
 
@@ -126,9 +126,9 @@ class Share:
             "the sharded triangle_multiply", f"{_PLANNERS}:{name}", getattr(torch_steps, name), given, results, step
         )
 
-        def similar() -> list[Rehearsal]:
+        def similar() -> list[RandomPass]:
             cases = self._operation.cases.like(self._inputs, self._options)
-            return [Rehearsal(self._operation, case, name.endswith("backward")) for case in cases]
+            return [RandomPass(self._operation, case, name.endswith("backward")) for case in cases]
 
         def plan() -> Route:
             return route(call, device_facts(self._x.device), similar)

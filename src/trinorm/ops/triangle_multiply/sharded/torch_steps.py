@@ -11,7 +11,7 @@ from trinorm.ops.triangle_multiply import reference
 from trinorm.ops.triangle_multiply.options import Options
 from trinorm.ops.triangle_multiply.planes import to_planes
 from trinorm.ops.triangle_multiply.weights import NAMES
-from trinorm.runtime.plans import Tensors
+from trinorm.runtime.plan.record import Tensors
 
 
 class Step(NamedTuple):

@@ -12,12 +12,12 @@ from trinorm.ops.triangle_multiply.sharded.exchange import Ranks
 from trinorm.ops.triangle_multiply.sharded.share import Share
 from trinorm.ops.triangle_multiply.weights import NAMES
 from trinorm.runtime.arithmetic import resolved
-from trinorm.runtime.dtensors import local_part
 from trinorm.runtime.internals import release_saved_tensors
 from trinorm.runtime.operation import Operation
-from trinorm.runtime.overlap import check_writable
-from trinorm.runtime.plans import Tensors
-from trinorm.runtime.tracing import needs_reference
+from trinorm.runtime.plan.record import Tensors
+from trinorm.runtime.torch.dtensors import local_part
+from trinorm.runtime.torch.overlap import check_writable
+from trinorm.runtime.torch.tracing import needs_reference
 
 
 # The order of the collectives and the reuse of their buffers are not the compiler's to change.

@@ -9,7 +9,7 @@ from trinorm.blocks.triton.norm import affine, normalize_whole, standardize
 from trinorm.blocks.triton.tiles import load_channels, locate, named_strides, scale_settings, scaled, store_channels
 from trinorm.ops.triangle_multiply.packing import Key, Packed
 from trinorm.ops.triangle_multiply.triton.tiles import find_vectors, forward_candidates, stage_settings
-from trinorm.runtime.plans import Plan
+from trinorm.runtime.plan.record import Plan
 from trinorm.runtime.sizes import ceil_div
 from trinorm.tuning.store import configure
 from trinorm.tuning.tunable import Tunable

@@ -20,7 +20,7 @@ from trinorm.ops.triangle_multiply.triton.streamed.norm_backward import output_n
 from trinorm.ops.triangle_multiply.triton.streamed.normalize import make_operand
 from trinorm.ops.triangle_multiply.triton.streamed.slots import Block, planes
 from trinorm.ops.triangle_multiply.triton.tiles import find_vectors, through_gate
-from trinorm.runtime.plans import Plan, Tensors
+from trinorm.runtime.plan.record import Plan, Tensors
 from trinorm.tuning.store import configure
 from trinorm.tuning.tunable import Tunable
 

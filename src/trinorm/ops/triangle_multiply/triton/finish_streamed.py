@@ -7,7 +7,7 @@ from trinorm.ops.triangle_multiply.triton.streamed.gated import gated
 from trinorm.ops.triangle_multiply.triton.streamed.maps import Map, output_gate
 from trinorm.ops.triangle_multiply.triton.streamed.normalize import make_operand
 from trinorm.ops.triangle_multiply.triton.streamed.slots import Block, pairs, planes
-from trinorm.runtime.plans import Plan
+from trinorm.runtime.plan.record import Plan
 
 
 def launch(

@@ -16,7 +16,7 @@ from trinorm.ops.triangle_multiply.triton.tiles import (
     value_row,
 )
 from trinorm.runtime.device import DeviceFacts
-from trinorm.runtime.plans import Plan
+from trinorm.runtime.plan.record import Plan
 from trinorm.runtime.sizes import ceil_div
 from trinorm.tuning.store import configure
 from trinorm.tuning.tunable import Tunable

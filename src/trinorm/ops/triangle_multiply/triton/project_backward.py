@@ -22,7 +22,7 @@ from trinorm.ops.triangle_multiply.triton.resident import (
 from trinorm.ops.triangle_multiply.triton.streamed.norm_backward import input_norm_backward
 from trinorm.ops.triangle_multiply.triton.streamed.slots import Block
 from trinorm.ops.triangle_multiply.triton.tiles import find_vectors, masked, through_gate, value_row
-from trinorm.runtime.plans import Plan, Tensors
+from trinorm.runtime.plan.record import Plan, Tensors
 from trinorm.tuning.store import configure
 from trinorm.tuning.tunable import Tunable
 

@@ -12,7 +12,7 @@ from trinorm.ops.triangle_multiply.triton.streamed.norm_backward import input_no
 from trinorm.ops.triangle_multiply.triton.streamed.normalize import make_operand
 from trinorm.ops.triangle_multiply.triton.streamed.shares import SIDE_MAPS, Sums
 from trinorm.ops.triangle_multiply.triton.streamed.slots import Block, pairs, planes
-from trinorm.runtime.plans import Plan, Tensors
+from trinorm.runtime.plan.record import Plan, Tensors
 
 
 def launch(

@@ -7,7 +7,7 @@ from trinorm.ops.triangle_multiply.triton.streamed import slots
 from trinorm.ops.triangle_multiply.triton.streamed.gated import gated
 from trinorm.ops.triangle_multiply.triton.streamed.maps import output_gate, side_maps
 from trinorm.ops.triangle_multiply.triton.streamed.normalize import make_operand
-from trinorm.runtime.plans import Plan
+from trinorm.runtime.plan.record import Plan
 
 
 def launch(

@@ -20,7 +20,7 @@ from trinorm.ops.triangle_multiply.triton.streamed.normalize import make_operand
 from trinorm.ops.triangle_multiply.triton.streamed.slots import Block, pairs
 from trinorm.ops.triangle_multiply.triton.tiles import layout_settings
 from trinorm.runtime.device import DeviceFacts
-from trinorm.runtime.plans import Plan, Tensors
+from trinorm.runtime.plan.record import Plan, Tensors
 from trinorm.runtime.sizes import ceil_div
 
 

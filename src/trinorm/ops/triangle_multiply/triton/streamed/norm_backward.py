@@ -24,7 +24,7 @@ from trinorm.ops.triangle_multiply.triton.streamed.slots import (
     write,
 )
 from trinorm.runtime.device import DeviceFacts
-from trinorm.runtime.plans import Tensors
+from trinorm.runtime.plan.record import Tensors
 from trinorm.tuning.store import configure
 from trinorm.tuning.tunable import Tunable
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from trinorm.blocks.product import weight_gradient
 from trinorm.ops.triangle_multiply.sums import add_up
 from trinorm.ops.triangle_multiply.triton.streamed.slots import Block
-from trinorm.runtime.plans import Tensors
+from trinorm.runtime.plan.record import Tensors
 
 # The order of the maps' gradients in an operand.
 SIDE_MAPS = ("left", "left_gate", "right", "right_gate")

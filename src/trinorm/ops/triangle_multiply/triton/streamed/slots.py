@@ -11,7 +11,7 @@ from torch import Tensor
 from trinorm.blocks.triton.linear import dot_precision
 from trinorm.blocks.triton.tiles import load_channels, store_channels
 from trinorm.ops.triangle_multiply.planes import LENGTH_MULTIPLE
-from trinorm.runtime.plans import Plan
+from trinorm.runtime.plan.record import Plan
 from trinorm.runtime.sizes import ceil_div, next_power_of_two, round_up
 
 # The backward pass's operands take as many bytes as x, within these limits. Small blocks leave the card idle.

@@ -1,0 +1,73 @@
+"""An operation's two passes over plain tensors, as routes."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from trinorm.runtime.arithmetic import product_flags, resolved
+from trinorm.runtime.backend import backend_setting, invariance_setting
+from trinorm.runtime.device import device_facts
+from trinorm.runtime.operation import Operation
+from trinorm.runtime.plan.cache import cached, describe
+from trinorm.runtime.plan.record import Call, Shape, Tensors
+from trinorm.runtime.plan.replay import Runner
+from trinorm.runtime.plan.route import Route, route
+from trinorm.runtime.torch.overlap import check_writable
+from trinorm.runtime.verify.random_pass import RandomPass
+
+
+def forward(operation: Operation, inputs: Tensors, options: Any, *, training: bool, inplace: bool) -> Route:
+    """Its results are the outputs, and then what is kept."""
+    options = resolved(options, _device(inputs))
+    call = operation.forward_call(inputs, options, training=training, inplace=inplace)
+    chosen = route_of(operation, call, is_backward=False)
+    if not inplace:
+        return chosen
+    return chosen._replace(run=_guarded(chosen.run, operation.inputs, list(operation.overwritten(inputs).values())))
+
+
+def backward(operation: Operation, given: Tensors, options: Any, wanted: Mapping[str, Shape | None]) -> Route:
+    """Its results are each input's gradient."""
+    call = operation.backward_call(given, resolved(options, _device(given)), wanted)
+    return route_of(operation, call, is_backward=True)
+
+
+def route_of(operation: Operation, call: Call, *, is_backward: bool) -> Route:
+    def similar() -> list[RandomPass]:
+        return [RandomPass(operation, case, is_backward) for case in operation.cases.like(call.given, call.options)]
+
+    return route(call, device_facts(_device(call.given)), similar)
+
+
+def run_cached(identity: tuple[Any, ...], tensors: list[Any], plan: Callable[[], Route]) -> list[Any]:
+    """Run on these tensors what `plan` gives for them. `identity` is all else that it depends on."""
+    key = (identity, product_flags(), backend_setting(), invariance_setting(), *describe(tensors))
+    run = cached(key)
+    if run is None:
+        chosen = plan()
+        chosen.keep(key, run := chosen.run)
+    return run(tensors)
+
+
+def out_of_memory(operation: Operation, error: Exception) -> Exception:
+    return torch.OutOfMemoryError(
+        f"{operation.name} ran out of memory, and changed nothing. {operation.remedy} {error}"
+    )
+
+
+def _device(tensors: Tensors) -> torch.device:
+    return next(tensor.device for tensor in tensors.values() if tensor is not None)
+
+
+def _guarded(run: Runner, names: Sequence[str], targets: Sequence[str]) -> Runner:
+    def run_in_place(held: list[Any]) -> list[Any]:
+        others = dict(zip(names, held, strict=True))
+        written = [others[name] for name in targets]
+        for name in targets:
+            check_writable(name, others.pop(name), others)
+        results = run(held)
+        torch.autograd.graph.increment_version(written)
+        return results
+
+    return run_in_place

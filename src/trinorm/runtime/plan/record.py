@@ -1,0 +1,169 @@
+"""A plan is the allocations and launches of one kind of call. It is recorded once, on stand-ins, and then replayed.
+
+A *stand-in* is a meta tensor with the shape, strides, dtype and alignment of a real one. Views of it cost a call
+nothing: a launch needs only their addresses.
+"""
+
+import contextlib
+import pkgutil
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from trinorm.runtime.backend import CannotServe, is_interpreting
+from trinorm.runtime.device import DeviceFacts
+from trinorm.runtime.plan.launch import Launch, compile_together
+from trinorm.runtime.plan.replay import Function, Runner, Script, bind_context
+
+# By name. One that is absent is None.
+Tensors = Mapping[str, Any]
+
+
+class Shape(NamedTuple):
+    """A contiguous tensor that does not exist yet."""
+
+    sizes: Sequence[int]
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True)
+class Call:
+    """One pass over plain tensors, and the two ways to make it."""
+
+    name: str
+    planner: str  # "module:function". That takes the plan, stand-ins for `given` and for `results`, and the options
+    reference: Callable[[Tensors, Any], Tensors]  # from `given` and the options to the results
+    given: Tensors
+    results: Mapping[str, Shape | str | None]  # a name is that of the given tensor which the result overwrites
+    options: Any
+    is_training: bool = False  # whether a backward pass will follow this one
+
+
+class Plan:
+    """Records what the call's planner does.
+
+    `configs` holds each tunable kernel's configuration, by its tunable and key. Those that are given override the
+    store's. `similar` gives the random passes on which the store may tune what is missing.
+    """
+
+    def __init__(
+        self,
+        call: Call,
+        backend: str,
+        facts: DeviceFacts,
+        configs: Mapping[tuple[Any, Any], Any] | None = None,
+        similar: Callable[[], Sequence[Any]] | None = None,
+    ) -> None:
+        self.backend, self.facts, self.configs, self.similar = backend, facts, dict(configs or {}), similar
+        self.is_training = call.is_training
+        self.is_provisional = False  # whether it serves this call alone
+        # A planner with many short launches names the weight that tells one layer from another. It then trades memory
+        # for the host's time, and each layer gets a CUDA graph.
+        self.graph_owner: Tensor | None = None
+        # Buffers that several stages need, from whichever comes first.
+        self.common: dict[str, Tensor] = {}
+        self._steps: list[Launch | Function] = []
+        self._last_steps: list[Function] = []
+        self._buffers: list[Any] = [None if tensor is None else stand_in(tensor) for tensor in call.given.values()]
+        self._given_count = len(self._buffers)
+        own = dict(zip(call.given, self._buffers, strict=True))
+        given = {name: self.copy(own[name]) if _is_lazy(tensor) else own[name] for name, tensor in call.given.items()}
+        results: dict[str, Any] = {}
+        self._results: list[Any] = []
+        for name, result in call.results.items():
+            if isinstance(result, str):
+                results[name] = given[result]
+                if given[result] is not own[result]:
+                    self._last_steps.append(Function(Tensor.copy_, (own[result], given[result])))
+            else:
+                results[name] = result and self.new(*result)
+            self._results.append(own[result] if isinstance(result, str) else results[name])
+        self._overwrites = any(isinstance(result, str) for result in call.results.values())
+        pkgutil.resolve_name(call.planner)(self, given, results, call.options)
+        self._steps += reversed(self._last_steps)
+
+    def require(self, condition: object, reason: str) -> None:
+        """Pass the call on to the next back end, for this reason, unless the condition holds."""
+        if not condition:
+            raise CannotServe(reason)
+
+    def new(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """A contiguous buffer. It lives from its first use to its last.
+
+        An in-place call allocates them all before its first step, so that running out of memory loses nothing. So a
+        loop over blocks should reuse its buffers.
+        """
+        self._buffers.append(torch.empty(tuple(shape), dtype=dtype, device="meta"))
+        return self._buffers[-1]
+
+    def launch(self, kernel: Any, grid: Sequence[int], *pointers: Any, **settings: Any) -> None:
+        """The arguments are `Launch`'s."""
+        self._steps.append(Launch(kernel, grid, self.facts, *pointers, **settings))
+
+    def call(self, function: Callable[..., object], *tensors: Tensor | None) -> None:
+        """Torch's own operations, which write into some of these tensors. What they return is dropped."""
+        self._steps.append(Function(function, tensors))
+
+    def copy(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        copied = self.new(tensor.shape, dtype or tensor.dtype)
+        self.call(Tensor.copy_, copied, tensor)
+        return copied
+
+    def dense(self, tensor: Any) -> Any:
+        """The tensor if it is None, or contiguous from a multiple of 16 bytes. Else such a copy."""
+        return (
+            tensor if tensor is None or (tensor.is_contiguous() and tensor.data_ptr() % 16 == 0) else self.copy(tensor)
+        )
+
+    def reshape(self, tensor: Tensor, shape: Sequence[int]) -> Tensor:
+        """A view where there is one, else a copy."""
+        try:
+            return tensor.view(tuple(shape))
+        except RuntimeError:
+            return self.copy(tensor).view(tuple(shape))
+
+    def write_back(self, result: Tensor, written: Tensor) -> None:
+        """For a planner that writes to what may be a copy of a result: if so, copy it back after all other steps."""
+        if written.untyped_storage() is not result.untyped_storage():
+            self._last_steps.append(Function(Tensor.copy_, (result, written.view(result.shape))))
+
+    @property
+    def launches(self) -> list[Launch]:
+        return [step for step in self._steps if isinstance(step, Launch)]
+
+    def build(self, meanwhile: Sequence[Launch] = ()) -> Runner:
+        """Load every kernel, so that one which cannot be built is known before any runs. Others compile `meanwhile`."""
+        device = self.facts.device
+        if is_interpreting():
+            from trinorm.runtime.verify.interpreter import fault
+
+            cause = fault(any(buffer is not None and buffer.dtype == torch.bfloat16 for buffer in self._buffers))
+            self.require(cause is None, f"Triton's interpreter {cause}")
+        with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
+            if device.type == "cuda":
+                bind_context()
+                if not is_interpreting():
+                    compile_together([*self.launches, *meanwhile])
+            for launch in self.launches:
+                launch.build()
+
+        script = Script(self._steps, self._buffers, self._given_count, self._results, device)
+        run = script.runner(allocates_first=self._overwrites)
+        return run if self.graph_owner is None or self._overwrites else script.runner_with_graphs(run, self.graph_owner)
+
+
+def stand_in(tensor: Tensor) -> Tensor:
+    offset = tensor.data_ptr() % 16 // tensor.itemsize
+    reach = sum(max(size - 1, 0) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    storage = torch.empty(offset + reach + 1, dtype=tensor.dtype, device="meta")
+    return storage.as_strided(tensor.shape, tensor.stride(), offset)
+
+
+def _is_lazy(tensor: Tensor | None) -> bool:
+    """Whether its values are not in its memory: it has the negative bit, or is autograd's zeros, which have none."""
+    if tensor is None or tensor.is_meta:
+        return False
+    return tensor.is_neg() or tensor.data_ptr() == tensor.storage_offset() * tensor.itemsize

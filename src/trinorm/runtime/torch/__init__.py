@@ -1,0 +1,1 @@
+"""The tie to PyTorch: operators, autograd, tracing and DTensors."""

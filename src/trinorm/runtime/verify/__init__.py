@@ -1,0 +1,1 @@
+"""Passes on random tensors, by which kernels are checked and timed."""
