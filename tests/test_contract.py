@@ -298,11 +298,12 @@ def test_opcheck(subject, monkeypatch):
         # It calls each operator a dozen times, which would take the interpreter minutes.
         monkeypatch.setenv("TRINORM_BACKEND", "torch")
     operation, tensors = subject.operation, subject.inputs | subject.changed(torch.clone)
+    operators = torch.ops.trinorm_private if operation.is_private else torch.ops.trinorm
     if operation.overwrites:
-        overwrite = getattr(torch.ops.trinorm, f"{operation.name}_overwrite").default
+        overwrite = getattr(operators, f"{operation.name}_overwrite").default
         torch.library.opcheck(overwrite, (*tensors.values(), *subject.options))
     leaves = [t.requires_grad_() if is_trainable(subject, name) else t for name, t in subject.inputs.items()]
-    forward = getattr(torch.ops.trinorm, f"{operation.name}_forward").default
+    forward = getattr(operators, f"{operation.name}_forward").default
     torch.library.opcheck(forward, (*leaves, *subject.options, operation.trains))
 
 

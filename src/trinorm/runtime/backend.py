@@ -8,6 +8,7 @@ from trinorm.runtime.device import DeviceFacts
 from trinorm.runtime.internals import variable_reader
 
 BACKENDS = ("hopper", "triton", "torch")
+TORCH_IS_REQUESTED = "TRINORM_BACKEND is torch"
 
 # Each changes with its variable, and is quick enough for the key of every call.
 backend_setting = variable_reader("TRINORM_BACKEND")

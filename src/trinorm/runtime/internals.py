@@ -86,6 +86,12 @@ def is_transformed_while_compiling() -> bool:
     return _functorch_is_active is not None and bool(_functorch_is_active())
 
 
+def is_exporting() -> bool:
+    """The compiler of some releases takes the public function for True in every trace."""
+    flag = getattr(torch.compiler, "_is_exporting_flag", None)
+    return bool(torch.compiler.is_exporting() if flag is None else flag)
+
+
 def hidden_from_compiler(function: Callable[..., Result]) -> Callable[..., Result]:
     """`torch.compiler.disable`, which takes seconds to import the compiler. Until that, none follows any frame."""
     return torch.compiler.disable(function) if "torch._dynamo" in sys.modules else function

@@ -79,6 +79,12 @@ class Operation:
     sharded: Callable[..., Sequence[Any]] | None = None
     # What to try when memory runs out.
     remedy: str = ""
+    # Whether users cannot call it. What an exported program names must open for good, so an export gets its reference.
+    is_private: bool = False
+
+    @property
+    def operator_prefix(self) -> str:
+        return f"{'trinorm_private' if self.is_private else 'trinorm'}::{self.name}"
 
     @property
     def trains(self) -> bool:

@@ -11,7 +11,8 @@ from trinorm.ops.norm import reference
 from trinorm.ops.norm.cases import CASES
 from trinorm.ops.norm.checks import check
 from trinorm.ops.norm.options import Options
-from trinorm.ops.norm.small_calls import REFUSALS, suits_torch
+from trinorm.ops.norm.small_calls import REFUSALS, TOO_SMALL, suits_torch
+from trinorm.runtime.attempt import before_reference, under_way
 from trinorm.runtime.operation import Operation
 from trinorm.runtime.plan.record import Shape, Tensors
 from trinorm.runtime.torch.tie import tie
@@ -41,7 +42,8 @@ def layer_norm(
     shape = _as_tuple(normalized_shape)
     try:
         if gate is None and not weight_offset and suits_torch(input, shape, weight, bias, out_dtype, True):
-            return torch.layer_norm(input, shape, weight, bias, eps, False)
+            output, under_way.why_not = torch.layer_norm(input, shape, weight, bias, eps, False), TOO_SMALL
+            return output
     except REFUSALS:
         pass
     if type(input) is Tensor and input.is_nested and gate is None:
@@ -66,7 +68,8 @@ def rms_norm(
     shape = _as_tuple(normalized_shape)
     try:
         if gate is None and not weight_offset and suits_torch(input, shape, weight, None, out_dtype, False):
-            return torch.rms_norm(input, shape, weight, eps)
+            output, under_way.why_not = torch.rms_norm(input, shape, weight, eps), TOO_SMALL
+            return output
     except REFUSALS:
         pass
     arguments = ("rms_norm", shape, eps, weight_offset, out_dtype, None, False, gate_first, gate_activation)
@@ -143,6 +146,7 @@ def _nested_layer_norm(
     input: Tensor, shape: Any, weight: Any, bias: Any, eps: float, weight_offset: float, out_dtype: torch.dtype | None
 ) -> Tensor:
     """`nn.TransformerEncoder` makes strided nested tensors, which have no shape. Only torch's LayerNorm takes them."""
+    before_reference("the input is a nested tensor")
     if weight is not None and weight_offset:
         weight = weight + weight_offset
     output = F.layer_norm(input, shape, weight, bias, eps)

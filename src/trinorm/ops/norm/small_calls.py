@@ -16,6 +16,7 @@ from trinorm.runtime.torch.tracing import PLAIN_TYPES
 HAS_RMS_KERNEL = torch.__version__ >= "2.9"
 # Where torch refuses a call, trinorm's own path serves it, or names the argument that is wrong.
 REFUSALS = (RuntimeError, TypeError, ValueError)
+TOO_SMALL = "torch's own kernel finishes so small a call sooner"
 
 _is_on_gpu = operator.attrgetter("is_cuda")
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)

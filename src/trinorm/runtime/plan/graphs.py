@@ -25,6 +25,8 @@ _counts: Counter[Hashable] = Counter()
 _one_build = threading.Lock()
 
 built_graph = _graphs.get
+# By operation, why one of its plans in this process asked for a graph and has none.
+without_graphs: dict[str, str] = {}
 
 
 class Address(NamedTuple):
@@ -95,18 +97,20 @@ def is_due(key: Hashable) -> bool:
     return _counts[key] >= _CALLS_BEFORE_A_GRAPH
 
 
-def build_graph(key: Hashable, launches: Sequence[Launch], addresses: Sequence[list[Any]], bases: list[Any]) -> bool:
-    """Whether these launches can be a graph with this driver and this release of Triton."""
+def build_graph(
+    key: Hashable, launches: Sequence[Launch], addresses: Sequence[list[Any]], bases: list[Any]
+) -> str | None:
+    """Or tell why these launches cannot be a graph with this driver and this release of Triton."""
     try:
         graph = Graph(launches, addresses, bases)
-    except (ImportError, AttributeError, KeyError, TypeError, ValueError, RuntimeError):
-        return False
+    except (ImportError, AttributeError, KeyError, TypeError, ValueError, RuntimeError) as error:
+        return repr(error)
     with _one_build:
         if len(_graphs) >= _MOST_GRAPHS:
             del _graphs[next(iter(_graphs))]
         _graphs[key] = graph
         del _counts[key]
-    return True
+    return None
 
 
 def _checked(answer: Sequence[Any]) -> Sequence[Any]:

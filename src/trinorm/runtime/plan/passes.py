@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from trinorm.runtime.arithmetic import product_flags, resolved
+from trinorm.runtime.attempt import before_reference
 from trinorm.runtime.backend import backend_setting, invariance_setting
 from trinorm.runtime.device import device_facts
 from trinorm.runtime.operation import Operation
@@ -22,6 +23,8 @@ def forward(operation: Operation, inputs: Tensors, options: Any, *, training: bo
     options = resolved(options, _device(inputs))
     call = operation.forward_call(inputs, options, training=training, inplace=inplace)
     chosen = route_of(operation, call, is_backward=False)
+    if chosen.why_no_kernel:
+        chosen = chosen._replace(run=_announced(chosen.run, chosen.why_no_kernel))
     if not inplace:
         return chosen
     return chosen._replace(run=_guarded(chosen.run, operation.inputs, list(operation.overwritten(inputs).values())))
@@ -58,6 +61,14 @@ def out_of_memory(operation: Operation, error: Exception) -> Exception:
 
 def _device(tensors: Tensors) -> torch.device:
     return next(tensor.device for tensor in tensors.values() if tensor is not None)
+
+
+def _announced(reference: Runner, why_no_kernel: str) -> Runner:
+    def run(held: list[Any]) -> list[Any]:
+        before_reference(why_no_kernel)
+        return reference(held)
+
+    return run
 
 
 def _guarded(run: Runner, names: Sequence[str], targets: Sequence[str]) -> Runner:

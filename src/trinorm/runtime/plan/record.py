@@ -58,7 +58,7 @@ class Plan:
         similar: Callable[[], Sequence[Any]] | None = None,
     ) -> None:
         self.backend, self.facts, self.configs, self.similar = backend, facts, dict(configs or {}), similar
-        self.is_training = call.is_training
+        self.name, self.is_training = call.name, call.is_training
         self.is_provisional = False  # whether it serves this call alone
         # A planner with many short launches names the weight that tells one layer from another. It then trades memory
         # for the host's time, and each layer gets a CUDA graph.
@@ -152,7 +152,9 @@ class Plan:
 
         script = Script(self._steps, self._buffers, self._given_count, self._results, device)
         run = script.runner(allocates_first=self._overwrites)
-        return run if self.graph_owner is None or self._overwrites else script.runner_with_graphs(run, self.graph_owner)
+        if self.graph_owner is None or self._overwrites:
+            return run
+        return script.runner_with_graphs(run, self.graph_owner, self.name)
 
 
 def stand_in(tensor: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from trinorm.runtime import internals
-from trinorm.runtime.plan.graphs import Address, build_graph, built_graph, is_due
+from trinorm.runtime.plan.graphs import Address, build_graph, built_graph, is_due, without_graphs
 from trinorm.runtime.plan.launch import Launch, recordings
 from trinorm.runtime.sizes import round_up
 from trinorm.runtime.torch.tracing import is_capturing
@@ -86,7 +86,7 @@ class Script:
         ]
         return _replaying(lines, len(self._buffers) - self._given, self._results, self._device)
 
-    def runner_with_graphs(self, plainly: Runner, owner: Tensor) -> Runner:
+    def runner_with_graphs(self, plainly: Runner, owner: Tensor, name: str) -> Runner:
         """All buffers but the results are one allocation, and an `owner` that comes back gets a graph of the launches.
 
         A call may start again `plainly`, so no step may write to an input.
@@ -95,6 +95,9 @@ class Script:
         inner = [slot for slot in range(self._given, len(self._buffers)) if slot not in results]
         *starts, size = itertools.accumulate((round_up(self._buffers[slot].nbytes, 512) for slot in inner), initial=0)
         if size > _LARGEST_WORKSPACE or not all(isinstance(step, Launch) and step.direct for step in self._steps):
+            if self._device.type == "cuda":
+                reason = "its buffers are too large" if size > _LARGEST_WORKSPACE else "a step is not a kernel"
+                without_graphs.setdefault(name, reason)
             return plainly
         # A call holds its inputs, its results and the workspace, in that order.
         homes = {slot: Address(base, 0) for base, slot in enumerate([*range(self._given), *results])}
@@ -117,8 +120,9 @@ class Script:
                 return graph.launch(stream, bases)
             for launch, own in zip(launches, addresses, strict=True):
                 launch.direct(stream, [each and bases[each[0]] + each[1] for each in own])
-            if uses_graphs and is_due(key):
-                has_graphs = build_graph(key, launches, addresses, bases)
+            if uses_graphs and is_due(key) and (failure := build_graph(key, launches, addresses, bases)):
+                has_graphs = False
+                without_graphs.setdefault(name, failure)
 
         def run(given: list[Any]) -> list[Any]:
             nonlocal fits

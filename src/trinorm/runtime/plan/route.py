@@ -5,7 +5,14 @@ import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from trinorm.runtime.backend import BACKENDS, CannotServe, KernelUnavailable, device_obstacle, requested_backend
+from trinorm.runtime.backend import (
+    BACKENDS,
+    TORCH_IS_REQUESTED,
+    CannotServe,
+    KernelUnavailable,
+    device_obstacle,
+    requested_backend,
+)
 from trinorm.runtime.device import DeviceFacts
 from trinorm.runtime.plan.cache import keep
 from trinorm.runtime.plan.record import Call, Plan
@@ -25,6 +32,7 @@ class Route(NamedTuple):
     passed_over: dict[str, str]  # why each better back end does not serve
     launch_count: int
     is_provisional: bool
+    why_no_kernel: str | None
 
     def keep(self, key: Hashable, value: Any) -> None:
         """Cache what was made of this route, unless the next call must plan again."""
@@ -65,10 +73,11 @@ def route(call: Call, facts: DeviceFacts, similar: Callable[[], Sequence[RandomP
             if _warnings.setdefault((call.name, backend), cause) is cause:
                 message = f"trinorm's {backend} back end failed for {call.name}, so the next one serves. {cause}"
                 warnings.warn(message, RuntimeWarning, stacklevel=2)
-    if plan is None and not is_empty:
-        without_kernels.setdefault(call.name, passed_over.get("triton", "TRINORM_BACKEND is torch"))
+    why_no_kernel = None if plan else "a tensor is empty" if is_empty else passed_over.get("triton", TORCH_IS_REQUESTED)
+    if why_no_kernel and not is_empty:
+        without_kernels.setdefault(call.name, why_no_kernel)
     is_provisional |= plan is not None and plan.is_provisional
-    chosen = Route(run, backend, passed_over, len(plan.launches) if plan else 0, is_provisional)
+    chosen = Route(run, backend, passed_over, len(plan.launches) if plan else 0, is_provisional, why_no_kernel)
     for routes in _collectors:
         routes.append(chosen)
     return chosen

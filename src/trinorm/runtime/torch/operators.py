@@ -1,6 +1,7 @@
 """An operation's custom operators, `trinorm::NAME_forward`, `NAME_overwrite` and `NAME_gradients`.
 
 Their schemas follow from its inputs and options. An operator cannot return None, so an absent result is empty.
+Those of a private operation are in `trinorm_private::`, serve the compiler alone, and may change with any release.
 """
 
 import typing
@@ -49,7 +50,7 @@ def _forward_operator(operation: Operation, options_schema: str) -> Any:
         call = operation.forward_call(*_unpack(operation, arguments[:-1]), training=arguments[-1])
         return list(call.results.values())
 
-    @torch.library.custom_op(f"trinorm::{operation.name}_forward", mutates_args=(), schema=schema)
+    @torch.library.custom_op(f"{operation.operator_prefix}_forward", mutates_args=(), schema=schema)
     def forward(*arguments: Any) -> Any:
         return _returned(arguments[0], _run_forward(operation, arguments[:-1], training=arguments[-1], inplace=False))
 
@@ -87,7 +88,7 @@ def _overwriting_operator(operation: Operation, options_schema: str) -> Any:
         results = operation.forward_call(*_unpack(operation, arguments), inplace=True).results
         return [shape if isinstance(shape := results[name], Shape) else None for name in operation.outputs]
 
-    @torch.library.custom_op(f"trinorm::{operation.name}_overwrite", mutates_args=targets, schema=schema)
+    @torch.library.custom_op(f"{operation.operator_prefix}_overwrite", mutates_args=targets, schema=schema)
     def overwrite(*arguments: Any) -> Any:
         results = _run_forward(operation, arguments, training=False, inplace=True)
         returned = [None if any(result is each for each in arguments) else result for result in results]
@@ -104,7 +105,7 @@ def _gradients_operator(operation: Operation, options_schema: str) -> Any:
     """`wanted` shows each gradient's shape and dtype, by a tensor that has one element in memory."""
     schema = f"(Tensor?[] given, Tensor?[] wanted, {options_schema}) -> Tensor[]"
 
-    @torch.library.custom_op(f"trinorm::{operation.name}_gradients", mutates_args=(), schema=schema)
+    @torch.library.custom_op(f"{operation.operator_prefix}_gradients", mutates_args=(), schema=schema)
     def gradients(given: Sequence[Any], wanted: Sequence[Any], *values: Any) -> list[Tensor]:
         options, tensors = operation.options(*values), list(given)
         shapes = [None if like is None else Shape(like.shape, like.dtype) for like in wanted]

@@ -3,7 +3,7 @@
 | The call | Runs |
 |---|---|
 | Plain tensors | Its cached plan, inside an `autograd.Function` if it needs a gradient. An operator would cost more host time than small kernels take. |
-| Under a tracer, where kernels may serve | The custom operators, which run the same plans. |
+| Under a tracer, where kernels may serve | The custom operators, which run the same plans. An export of a private operation gets the reference. |
 | With a DTensor | The operation's sharded form. |
 | Any other: transforms, ONNX, subclasses, second derivatives | The reference. |
 """  # noqa: E501
@@ -18,8 +18,15 @@ from torch.compiler import is_compiling
 from torch.utils.checkpoint import checkpoint
 
 from trinorm.runtime.arithmetic import autocast_dtype, product_flags, resolved
-from trinorm.runtime.backend import backend_setting, invariance_setting, is_interpreting, requested_backend
-from trinorm.runtime.internals import dispatch_mode_count, is_tracers_own, is_transformed, may_autocast
+from trinorm.runtime.attempt import before_reference, commit
+from trinorm.runtime.backend import (
+    TORCH_IS_REQUESTED,
+    backend_setting,
+    invariance_setting,
+    is_interpreting,
+    requested_backend,
+)
+from trinorm.runtime.internals import dispatch_mode_count, is_exporting, is_tracers_own, is_transformed, may_autocast
 from trinorm.runtime.operation import Operation
 from trinorm.runtime.plan import passes
 from trinorm.runtime.plan.cache import cached, describe
@@ -30,6 +37,8 @@ from trinorm.runtime.torch.tracing import PLAIN_TYPES, are_plain_types, has_dten
 
 # From the inputs in order, the other arguments and `inplace`, to the outputs in order. Further values may follow them.
 Tied = Callable[..., Sequence[Any]]
+
+_NOT_PLAIN = "an argument is not a plain tensor or number"
 
 
 class NeedsGradient(ValueError, RuntimeError):
@@ -65,7 +74,8 @@ def tie(operation: Operation) -> Tied:
             planned = cached(key)
         except (TypeError, RuntimeError):
             # An argument that cannot be hashed, or a tensor without strides or storage. The checks name a bad one.
-            return _run_reference(operation, *_checked(operation, tensors, arguments, inplace), inplace)
+            inputs, options = _checked(operation, tensors, arguments, inplace)
+            return _run_reference(operation, inputs, options, inplace, _NOT_PLAIN)
         if planned is None:
             # A number that comes as a tensor can change without changing its hash.
             is_constant = not any(isinstance(argument, Tensor) for argument in arguments)
@@ -78,17 +88,14 @@ def tie(operation: Operation) -> Tied:
     def run_unplanned(tensors: Sequence[Any], arguments: tuple[Any, ...], inplace: bool) -> Sequence[Any]:
         inputs, options = _checked(operation, tensors, arguments, inplace)
         if has_dtensor(tensors) and operation.sharded:
+            # The other ranks wait for this one's collectives.
+            commit()
             return operation.sharded(run, inputs, options, inplace)
-        is_opaque = any(type(tensor) not in PLAIN_TYPES and not is_tracers_own(tensor) for tensor in tensors)
         if needs_reference(tensors):
+            before_reference("it is under a transform")
             return _outputs(operation, operation.reference(inputs, options), inputs, inplace)
-        if (
-            is_opaque
-            or not is_traced()
-            or not _may_launch(tensors[0])
-            or _needing_gradient(inputs, operation.constants)
-        ):
-            return _run_reference(operation, inputs, options, inplace)
+        if reason := _why_no_operator(operation, inputs):
+            return _run_reference(operation, inputs, options, inplace, reason)
         return through_operators(inputs, options, inplace, _needing_gradient(inputs, operation.inputs) is not None)
 
     return run
@@ -111,27 +118,35 @@ def _needing_gradient(inputs: Tensors, names: Sequence[str]) -> str | None:
     return None
 
 
+def _unserved_gradient(operation: Operation, inputs: Tensors) -> str | None:
+    name = _needing_gradient(inputs, operation.constants)
+    return None if name is None else f"its kernels give {name} no gradient"
+
+
 def _plan(operation: Operation, inputs: Tensors, options: Any, inplace: bool, key: Any) -> Tied:
     """A function of the list of inputs, for plain tensors like these."""
     options = resolved(options, inputs[operation.inputs[0]].device)
     training = _needing_gradient(inputs, operation.inputs) is not None
 
-    def by_autograd(tensors: Sequence[Any]) -> Sequence[Any]:
-        return _run_reference(operation, dict(zip(operation.inputs, tensors, strict=True)), options, False)
+    def by_autograd(reason: str) -> Tied:
+        names = operation.inputs
+        return lambda tensors: _run_reference(operation, dict(zip(names, tensors, strict=True)), options, False, reason)
 
-    if _needing_gradient(inputs, operation.constants):
-        return by_autograd
+    if reason := _unserved_gradient(operation, inputs):
+        return by_autograd(reason)
     route = passes.forward(operation, inputs, options, training=training, inplace=inplace)
     planned: Tied = route.run
     if training:
         saving = Saving(operation, inputs, options)
-        planned = by_autograd if route.backend == "torch" else differentiable(saving, route.run)
+        planned = by_autograd(route.why_no_kernel) if route.why_no_kernel else differentiable(saving, route.run)
     if key:
         route.keep(key, planned)
     return planned
 
 
-def _run_reference(operation: Operation, inputs: Tensors, options: Any, inplace: bool) -> Sequence[Any]:
+def _run_reference(operation: Operation, inputs: Tensors, options: Any, inplace: bool, reason: str) -> Sequence[Any]:
+    before_reference(reason)
+
     def outputs(*tensors: Any) -> Sequence[Any]:
         given = dict(zip(operation.inputs, tensors, strict=True))
         return _outputs(operation, operation.reference(given, options), given, inplace)
@@ -148,9 +163,17 @@ def _outputs(operation: Operation, results: Tensors, inputs: Tensors, inplace: b
     ]
 
 
-def _may_launch(first: Tensor) -> bool:
+def _why_no_operator(operation: Operation, inputs: Tensors) -> str | None:
     """Where no kernel can serve, a compiler does better with the plain operations than with an opaque one."""
-    backend = requested_backend()
-    if backend == "auto":
-        return first.dtype.itemsize <= 4 and (first.is_cuda or is_interpreting())
-    return backend != "torch"
+    if not is_traced() or any(type(each) not in PLAIN_TYPES and not is_tracers_own(each) for each in inputs.values()):
+        return _NOT_PLAIN
+    if operation.is_private and is_exporting():
+        return "it is being exported"
+    backend, first = requested_backend(), inputs[operation.inputs[0]]
+    if backend == "torch":
+        return TORCH_IS_REQUESTED
+    if backend == "auto" and not (first.is_cuda or is_interpreting()):
+        return "it needs a GPU"
+    if backend == "auto" and first.dtype.itemsize > 4:
+        return "the kernels take no float64"
+    return _unserved_gradient(operation, inputs)
