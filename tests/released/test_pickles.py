@@ -1,4 +1,4 @@
-"""What users stored with the first release loads, runs and is still fused."""
+"""What users stored with earlier releases loads, runs and is still fused."""
 
 import pickle
 import pickletools
@@ -6,14 +6,25 @@ from pathlib import Path
 
 import pytest
 import torch
+from support import folding
 from support.patching import assert_same, kernels, ours
 
 import trinorm
+from trinorm.runtime.plan.launch import recording
+
+MODULES = ["layer_norm", "rms_norm", "transition", "triangle_attention", "triangle_multiplication"]
+PATCHED = {
+    "boltz_pair_block": "boltz.model.layers.pairformer",
+    "boltz_diffusion_layer": "boltz.model.modules.transformersv2",
+    "boltz_pair_bias_attention": "boltz.model.layers.attentionv2",
+    "openfold3_atom_layer": "openfold3.core.model.layers.diffusion_transformer",
+    "protenix_diffusion_layer": "protenix.model.modules.transformer",
+}
 
 
 @pytest.fixture
 def load(device):
-    return lambda name: torch.load(Path(__file__).with_name(name), device, weights_only=False)
+    return lambda name: torch.load(Path(__file__).parent / name, device, weights_only=False)
 
 
 def names_of_ours(value):
@@ -52,3 +63,31 @@ def test_triangle_weights(load):
     stored = load("weights.pt")
     assert_same(trinorm.triangle_multiply(stored["x"], stored["weights"]), stored["result"])
     assert names_of_ours(stored["weights"]) == {"trinorm TriangleWeights"}
+
+
+def launches(module, call):
+    with torch.no_grad(), recording() as records:
+        assert_same(module(**call["inputs"]), call["result"], 1e-4)
+    return [launch.name for launch, _ in records]
+
+
+@pytest.mark.parametrize("name", MODULES)
+def test_each_module(name, load, monkeypatch):
+    monkeypatch.setenv("TRINORM_BACKEND", "triton")
+    module = load(f"layers/{name}.pt")
+    assert type(module) is getattr(trinorm.nn, type(module).__name__)
+    assert launches(module, load("layers/calls.pt")[name])
+    assert repr(module).startswith(type(module).__name__)
+
+
+@pytest.mark.parametrize("name", PATCHED)
+def test_a_patched_layer_runs_the_kernels_of_one_that_is_patched_today(name, load, monkeypatch):
+    folding.load(PATCHED[name])
+    monkeypatch.setenv("TRINORM_BACKEND", "triton")
+    module, call = load(f"layers/{name}.pt"), load("layers/calls.pt")[name]
+    as_stored = launches(module, call)
+    trinorm.unpatch(module)
+    assert not launches(module, call)
+    report = trinorm.patch(module)
+    assert as_stored and as_stored == launches(module, call)
+    assert report.fused and not report.skipped and not report.fell_back, report.summary()
