@@ -10,6 +10,7 @@ from trinorm.ops.triangle_multiply.weights import TriangleWeights
 from trinorm.patch import patch, unpatch
 from trinorm.stored import operators as _released_operators  # noqa: F401
 from trinorm.stored import pickles as _pickles
+from trinorm.stored import single_layer as _released_single_layer  # noqa: F401
 
 __version__ = "0.1.0"
 

@@ -7,9 +7,10 @@ import torch
 
 from support.targets import TARGETS
 from trinorm.ops.attention import cases as attention
+from trinorm.ops.diffusion_transformer import cases as diffusion
 from trinorm.ops.norm import cases as norm
+from trinorm.ops.pair_bias_attention import cases as pair_bias_attention
 from trinorm.ops.registry import OPERATIONS
-from trinorm.ops.single_layer import cases as single_layer
 from trinorm.ops.transition import cases as transition
 from trinorm.ops.triangle_attention import cases as triangle_attention
 from trinorm.ops.triangle_multiply import cases as triangle_multiply
@@ -37,12 +38,10 @@ def prediction(n):
     for width, hidden in ((384, 1536), (768, 1536)):
         yield "transition", transition.case(n, (width, hidden, width), FP32, precision="ieee")
         yield "norm", norm._call("layer_norm", (n, width), FP32)
-    for keywords in (
-        {"rows": (1, n), "width": 384, "heads": 16, "pair": 128, "optional": ("pair_norm_weight", "pair_weight")},
-        {"rows": (1, n), "width": 768, "heads": 16, "condition": 768},
-        {"rows": (n // 4, 32), "width": 128, "heads": 4, "condition": 128, "keys": 128},
-    ):
-        yield "single_layer", single_layer.case(**keywords, precision="ieee")
+    of_pairs = {"pair": 128, "optional": ("pair_norm_weight", "pair_weight")}
+    yield "pair_bias_attention", pair_bias_attention.case((1, n), 384, 16, **of_pairs, precision="ieee")
+    yield "diffusion_transformer", diffusion.case((1, n), 768, 16, 768, precision="ieee")
+    yield "diffusion_transformer", diffusion.case((n // 4, 32), 128, 4, 128, keys=128, precision="ieee")
 
 
 def others(n):

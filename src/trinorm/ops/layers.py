@@ -1,6 +1,7 @@
 """The layers that references are written in: plain torch operations that keep to a call's arithmetic."""
 
 import contextlib
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
@@ -23,8 +24,11 @@ def product_dtype(arithmetic: str, device: torch.device) -> torch.dtype:
 
 
 def layer_norm(x: Tensor, weights: Tensors, layer: str, eps: float, dtype: torch.dtype) -> Tensor:
-    """With LAYER_weight and LAYER_bias, in fp32 or better, and then rounded to `dtype`."""
-    weight, bias = weights[f"{layer}_weight"], weights[f"{layer}_bias"]
+    return normalized(x, weights[f"{layer}_weight"], weights[f"{layer}_bias"], eps, dtype)
+
+
+def normalized(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, dtype: torch.dtype) -> Tensor:
+    """In fp32 or better, and then rounded to `dtype`."""
     wide = torch.float64 if torch.float64 in (x.dtype, dtype) else torch.float32
     # Given 16 bits throughout, torch's own kernel already computes in fp32 and rounds once. Two conversions are saved.
     if x.dtype == dtype == weight.dtype and (bias is None or bias.dtype == dtype) and not torch.is_grad_enabled():
@@ -33,11 +37,23 @@ def layer_norm(x: Tensor, weights: Tensors, layer: str, eps: float, dtype: torch
 
 
 def linear(x: Tensor, weights: Tensors, layer: str) -> Tensor:
-    """With LAYER_weight and any LAYER_bias in `x`'s dtype."""
-    weight, bias = weights[f"{layer}_weight"].to(x.dtype), _cast(weights.get(f"{layer}_bias"), x.dtype)
+    return projected(x, weights[f"{layer}_weight"], weights.get(f"{layer}_bias"))
+
+
+def projected(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """In `x`'s dtype."""
+    weight, bias = weight.to(x.dtype), _cast(bias, x.dtype)
     if x.dtype == torch.float16 and x.is_cuda and (torch.compiler.is_compiling() or not cublas_keeps_to("float16")):
         return F.linear(x.float(), weight.float(), _cast(bias, torch.float32)).to(x.dtype)
     return F.linear(x, weight, bias)
+
+
+def projected_together(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None] = ()) -> Sequence[Tensor]:
+    """The results of maps of one shape, from one product. The biases are the first maps'."""
+    bias, padded = None, [*biases, *[None] * (len(weights) - len(biases))]
+    if any(each is not None for each in biases):
+        bias = torch.cat([weights[0].new_zeros(weights[0].shape[0]) if each is None else each for each in padded])
+    return projected(x, torch.cat([*weights]), bias).chunk(len(weights), -1)
 
 
 def updated(x: Tensor | None, update: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Tensor:

@@ -1,10 +1,19 @@
 """Every operation. `tune`, `check`, the compile tests and the contract test cover what is listed here."""
 
 from trinorm.ops.attention.api import BIASED_ATTENTION
+from trinorm.ops.diffusion_transformer.api import DIFFUSION_TRANSFORMER
 from trinorm.ops.norm.api import NORM
-from trinorm.ops.single_layer.api import SINGLE_LAYER
+from trinorm.ops.pair_bias_attention.api import PAIR_BIAS_ATTENTION
 from trinorm.ops.transition.api import TRANSITION
 from trinorm.ops.triangle_attention.api import TRIANGLE_ATTENTION
 from trinorm.ops.triangle_multiply.api import TRIANGLE_MULTIPLY
 
-OPERATIONS = (NORM, TRIANGLE_MULTIPLY, BIASED_ATTENTION, TRIANGLE_ATTENTION, TRANSITION, SINGLE_LAYER)
+OPERATIONS = (
+    NORM,
+    TRIANGLE_MULTIPLY,
+    BIASED_ATTENTION,
+    TRIANGLE_ATTENTION,
+    TRANSITION,
+    PAIR_BIAS_ATTENTION,
+    DIFFUSION_TRANSFORMER,
+)

@@ -8,8 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from trinorm.ops.arguments import FLOAT_DTYPES
-from trinorm.ops.single_layer.api import shape_fault, single_layer
-from trinorm.ops.single_layer.weights import NAMES
+from trinorm.ops.diffusion_transformer.api import diffusion_layer
+from trinorm.ops.diffusion_transformer.weights import LAYER_NAMES, LayerWeights
+from trinorm.ops.pair_bias_attention.api import pair_bias_attention
+from trinorm.ops.pair_bias_attention.checks import shape_fault
+from trinorm.ops.pair_bias_attention.weights import AttentionWeights
 from trinorm.patch import state
 from trinorm.patch.layers import Source, gather
 from trinorm.patch.outline import Outline
@@ -32,7 +35,7 @@ from trinorm.runtime.torch.tracing import PLAIN_TYPES
 # Both sides round in fp32, and on a GPU, their products may be TF32's.
 _TOLERANCES = {"cpu": 1e-3, "cuda": 1e-2}
 _OBSERVED_TOLERANCE = 0.1
-_KNOWN = frozenset(NAMES)
+_KNOWN = frozenset((*LAYER_NAMES, "norm_weight", "norm_bias"))
 
 
 @dataclass(frozen=True)
@@ -74,7 +77,7 @@ class SingleLayerRecipe(Recipe):
         inputs = self.family.arrange(module, given, weights)
         if inputs is None or not self._fits(inputs):
             return OTHER_SHAPES
-        y = single_layer(inputs | weights, heads=self.heads, eps=self.eps, **state.options_of(module))
+        y = _operate(inputs, weights, heads=self.heads, eps=self.eps, **state.options_of(module))
         return self.family.finish(module, given, y if y.dtype == dtype else y.to(dtype))
 
     def observe(self, module: nn.Module, kind: Kind) -> torch.dtype | str:
@@ -105,7 +108,7 @@ class SingleLayerRecipe(Recipe):
             tensors: Any = self.family.arrange(twin, given, weights)
 
             def layer(x: Tensor) -> Tensor:
-                return single_layer({**tensors, **weights, "x": x}, heads=self.heads, eps=self.eps)
+                return _operate({**tensors, "x": x}, weights, heads=self.heads, eps=self.eps)
 
             return self.family.finish(twin, given, by_reference(layer, tensors["x"]))
 
@@ -114,6 +117,16 @@ class SingleLayerRecipe(Recipe):
         if pair is None or shape_fault(inputs):
             return False
         return (inputs["x"].shape[-1], 0 if condition is None else condition.shape[-1], pair.shape[-1]) == self.widths
+
+
+def _operate(inputs: Inputs, weights: dict[str, Tensor], **options: Any) -> Tensor:
+    x, pair, condition = inputs["x"], inputs["pair"], inputs.get("condition")
+    mask, options["keys"] = inputs.get("mask"), inputs.get("keys")
+    if condition is None:
+        norm = {"norm_weight": weights.get("norm_weight"), "norm_bias": weights.get("norm_bias")}
+        return pair_bias_attention(x, pair, AttentionWeights.among(weights), mask, **norm, **options)
+    layer = LayerWeights.among(weights)
+    return diffusion_layer(x, condition, pair, layer, mask, update_mask=inputs.get("update_mask"), **options)
 
 
 def _families(module: nn.Module) -> list[Family]:

@@ -6,10 +6,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from trinorm.blocks.rows.norms import load_vector, standardize
+from trinorm.blocks.rows.operands import Operand, by_rows, load_rows, new_operand, own_rows, store_operand
 from trinorm.blocks.triton.tiles import store_channels
-from trinorm.ops.single_layer.reference import Options
-from trinorm.ops.single_layer.triton.norms import load_vector, standardize
-from trinorm.ops.single_layer.triton.operands import Operand, by_rows, load_rows, new_operand, own_rows, store_operand
 from trinorm.runtime.plan.record import Plan
 
 
@@ -35,12 +34,13 @@ def add_and_adapt(
     half: int,
     update: Update | None,
     scale_bias: Tensor | None,
-    options: Options,
+    eps: float,
+    arithmetic: str,
 ) -> Operand:
     """Add the update of the half before this one, and give this half's input. After the last, that has no rows."""
     rows, width = x.shape[:-1].numel(), x.shape[-1]
-    operand = new_operand(plan, 1, rows, width, options.arithmetic) if half < 2 else (None, None)
-    grid, settings = by_rows(plan, rows, width, options.arithmetic)
+    operand = new_operand(plan, 1, rows, width, arithmetic) if half < 2 else (None, None)
+    grid, settings = by_rows(plan, rows, width, arithmetic)
     plan.launch(
         residual_kernel,
         grid,
@@ -48,7 +48,7 @@ def add_and_adapt(
         shares=len(update.shares) if update else 0,
         run=conditioning.run,
         repeats=conditioning.repeats,
-        eps=options.eps,
+        eps=eps,
         HALF=half,
         **settings,
     )

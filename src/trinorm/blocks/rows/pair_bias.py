@@ -4,42 +4,50 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from trinorm.blocks.rows.norms import load_vector, standardize
 from trinorm.blocks.triton.linear import dot_precision, to_operand
 from trinorm.blocks.triton.tiles import load_channels, locate
-from trinorm.ops.single_layer.reference import Options
-from trinorm.ops.single_layer.triton.norms import load_vector, standardize
 from trinorm.runtime.arithmetic import operand_dtype
-from trinorm.runtime.plan.record import Plan, Tensors
+from trinorm.runtime.plan.record import Plan
 from trinorm.runtime.sizes import ceil_div, next_power_of_two, round_up
 
 _WIDEST, _MOST_HEADS = 256, 32
 
 
-def pair_bias(plan: Plan, given: Tensors, options: Options) -> Tensor:
+def pair_bias(
+    plan: Plan,
+    pair: Tensor,
+    norm_weight: Tensor | None,
+    norm_bias: Tensor | None,
+    weight: Tensor | None,
+    eps: float,
+    arithmetic: str,
+) -> Tensor:
     """`[..., head, query, key]`, with the leading dimensions of the pairs, and keys up to a multiple of 16."""
-    *leading, queries, keys, width = given["pair"].shape
-    fits = width <= _WIDEST and options.heads <= _MOST_HEADS
+    *leading, queries, keys, width = pair.shape
+    heads = width if weight is None else len(weight)
+    fits = width <= _WIDEST and heads <= _MOST_HEADS
     plan.require(fits, f"the kernels take pairs of up to {_WIDEST} channels, and up to {_MOST_HEADS} heads")
-    pair, projects = plan.reshape(given["pair"], (-1, queries, keys, width)), given["pair_weight"] is not None
-    dtype = operand_dtype(options.arithmetic) if projects else pair.dtype
-    bias = plan.new((*leading, options.heads, queries, round_up(keys, 16)), dtype)
+    pair, projects = plan.reshape(pair, (-1, queries, keys, width)), weight is not None
+    dtype = operand_dtype(arithmetic) if projects else pair.dtype
+    bias = plan.new((*leading, heads, queries, round_up(keys, 16)), dtype)
     block = max(next_power_of_two(width), 16 * projects)
     pairs = min(128, 8192 // block)
     plan.launch(
         pair_bias_kernel,
         (len(pair) * queries * ceil_div(bias.shape[-1], pairs),),
-        *(pair, *(plan.dense(given[name]) for name in ("pair_norm_weight", "pair_norm_bias", "pair_weight")), bias),
+        *(pair, *map(plan.dense, (norm_weight, norm_bias, weight)), bias),
         queries=queries,
         keys=keys,
         padded_keys=bias.shape[-1],
         strides=pair.stride(),
-        eps=options.eps,
+        eps=eps,
         WIDTH=width,
-        HEADS=options.heads,
+        HEADS=heads,
         BLOCK=block,
-        BLOCK_HEADS=max(next_power_of_two(options.heads), 16) if projects else block,
+        BLOCK_HEADS=max(next_power_of_two(heads), 16) if projects else block,
         BLOCK_PAIRS=pairs,
-        PRECISION=dot_precision(options.arithmetic, plan.facts),
+        PRECISION=dot_precision(arithmetic, plan.facts),
     )
     return bias
 

@@ -8,9 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from trinorm.blocks.rows.operands import Operand, as_operand
 from trinorm.blocks.triton.linear import to_operand
-from trinorm.ops.single_layer.cases import FEW_ROWS
-from trinorm.ops.single_layer.triton.operands import Operand, as_operand
 from trinorm.runtime.arithmetic import operand_dtype
 from trinorm.runtime.device import DeviceFacts
 from trinorm.runtime.plan.record import Plan
@@ -19,6 +18,8 @@ from trinorm.tuning.store import configure
 from trinorm.tuning.tunable import Tunable
 
 _SHALLOW = 256
+# Up to this many rows, large tiles cannot fill a card.
+FEW_ROWS = 640
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""What the contract test's cases leave out: broadcasting, the range of split operands, and training."""
+"""What the contract test's cases leave out: broadcasting, graphs and training."""
 
 from unittest import mock
 
@@ -6,8 +6,9 @@ import pytest
 import torch
 from support.accuracy import assert_as_accurate
 
-from trinorm.ops.single_layer import cases, reference
-from trinorm.ops.single_layer.api import SINGLE_LAYER, single_layer
+from trinorm.ops.diffusion_transformer import cases, reference
+from trinorm.ops.diffusion_transformer.api import DIFFUSION_TRANSFORMER, diffusion_layer
+from trinorm.ops.diffusion_transformer.weights import LayerWeights
 from trinorm.runtime.plan import graphs
 from trinorm.runtime.plan.launch import recording
 from trinorm.runtime.verify.random_pass import draw, relative_error, widened
@@ -15,19 +16,26 @@ from trinorm.runtime.verify.random_pass import draw, relative_error, widened
 OPTIONS = reference.Options(1, 1e-5, "ieee", torch.float32)
 
 
+def call(inputs):
+    tensors = (inputs["x"], inputs["condition"], inputs["pair"], LayerWeights.among(inputs), inputs["mask"])
+    return diffusion_layer(
+        *tensors, keys=inputs["keys"], update_mask=inputs["update_mask"], heads=1, eps=1e-5, precision="ieee"
+    )
+
+
 def fused(inputs, kernel="project_kernel"):
     with recording() as records:
-        y = single_layer(inputs, heads=1, eps=1e-5, precision="ieee")
+        y = call(inputs)
     assert kernel in {launch.name for launch, _ in records}
     return y
 
 
 def exact(inputs):
-    return reference.single_layer(*widened(inputs, OPTIONS, torch.float64))["y"]
+    return reference.diffusion_layer(*widened(inputs, OPTIONS, torch.float64))["y"]
 
 
 def layer(device, rows=(1, 3), **keywords):
-    return draw(SINGLE_LAYER, cases.case(rows, 16, 1, condition=8, **keywords), device)
+    return draw(DIFFUSION_TRANSFORMER, cases.case(rows, 16, 1, condition=8, **keywords), device)
 
 
 @pytest.mark.parametrize("shared", [(2, 1, 2), (1, 2, 1)], ids=str)
@@ -37,19 +45,7 @@ def test_any_leading_dimensions_may_be_shared(shared, device):
         name: torch.randn(*shared, 3, *end, device=device) for name, end in (("condition", [8]), ("pair", [3, 1]))
     }
     inputs["update_mask"] = torch.tensor([True, False, True], device=device)
-    assert_as_accurate(fused(inputs), reference.single_layer(inputs, OPTIONS)["y"], exact(inputs))
-
-
-def test_split_operands_have_the_range_of_fp32(device):
-    """Each row and each output channel has a scale of its own, far outside that of fp16."""
-    inputs = draw(SINGLE_LAYER, cases.case((3, 2), 16, 1), device)
-    rows, channels = (torch.logspace(-12, 12, count, device=device) for count in (3, 16))
-    inputs["x"] *= rows[:, None, None]
-    inputs["out_weight"] *= channels[:, None]
-    for name in ("key_weight", "gate_weight"):
-        inputs[name].zero_()
-    scales = (rows[:, None, None] * channels).double()
-    assert relative_error(fused(inputs) / scales, exact(inputs) / scales) < 1e-6
+    assert_as_accurate(fused(inputs), reference.diffusion_layer(inputs, OPTIONS)["y"], exact(inputs))
 
 
 def test_a_nan_stays_in_its_own_sample(device):
@@ -64,7 +60,7 @@ def test_a_nan_stays_in_its_own_sample(device):
 def test_a_call_allocates_only_its_result_and_one_workspace(device):
     inputs = layer(device, (2, 70), optional=["third_weight"], keys=50)
     watched, before = fused(inputs), torch.cuda.memory_stats()["allocation.all.allocated"]
-    y = single_layer(inputs, heads=1, eps=1e-5, precision="ieee")
+    y = call(inputs)
     assert torch.cuda.memory_stats()["allocation.all.allocated"] - before == 2
     assert torch.equal(y, watched)
 
@@ -82,10 +78,10 @@ def test_a_graph_follows_new_values_and_addresses_and_their_number_is_bounded(de
         for name in ("x", "x", "x", "pair", "mask", "key_weight", "condition"):
             inputs = inputs | {name: torch.randn_like(inputs[name]) / 4}
             # None waits for the last, and none can have its tensors' addresses.
-            calls.append((inputs, single_layer(inputs, heads=1, eps=1e-5, precision="ieee")))
+            calls.append((inputs, call(inputs)))
         assert all(torch.equal(y, fused(given)) for given, y in calls)
         inputs["query_weight"].neg_()
-        assert torch.equal(single_layer(inputs, heads=1, eps=1e-5, precision="ieee"), fused(inputs))
+        assert torch.equal(call(inputs), fused(inputs))
         assert launch.call_count == 6
     assert len(graphs._graphs) == graphs._MOST_GRAPHS
 

@@ -1,6 +1,6 @@
 from support.targets import TARGETS
 
-from trinorm.ops.single_layer.triton.project import Config, Key, candidates
+from trinorm.blocks.rows.project import Config, Key, candidates
 
 
 def test_blackwell_is_not_offered_the_fp32_tiles_that_overflow_its_shared_memory():

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from trinorm.ops.single_layer.triton.operands import Operand, by_rows, load_rows, new_operand, own_rows, store_operand
+from trinorm.blocks.rows.operands import Operand, by_rows, load_rows, new_operand, own_rows, store_operand
 from trinorm.runtime.plan.record import Plan
 
 

@@ -4,20 +4,25 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from trinorm.ops.single_layer.reference import Options
-from trinorm.ops.single_layer.triton.operands import Operand, by_rows, load_rows, new_operand, own_rows, store_operand
+from trinorm.blocks.rows.operands import Operand, by_rows, load_rows, new_operand, own_rows, store_operand
 from trinorm.runtime.plan.record import Plan
 
 
 def normalize(
-    plan: Plan, x: Tensor, weight: Tensor, bias: Tensor | None, second_weight: Tensor | None, options: Options
+    plan: Plan,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    second_weight: Tensor | None,
+    eps: float,
+    arithmetic: str,
 ) -> Operand:
     """With a second weight there are three matrices: `x` normalized with each weight, and as it is."""
     rows, width = x.shape[:-1].numel(), x.shape[-1]
-    operand = new_operand(plan, 1 if second_weight is None else 3, rows, width, options.arithmetic)
-    grid, settings = by_rows(plan, rows, width, options.arithmetic)
+    operand = new_operand(plan, 1 if second_weight is None else 3, rows, width, arithmetic)
+    grid, settings = by_rows(plan, rows, width, arithmetic)
     sources = map(plan.dense, (x, weight, bias, second_weight))
-    plan.launch(normalize_kernel, grid, *sources, *operand, eps=options.eps, **settings)
+    plan.launch(normalize_kernel, grid, *sources, *operand, eps=eps, **settings)
     return operand
 
 

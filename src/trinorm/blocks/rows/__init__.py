@@ -1,0 +1,1 @@
+"""The one portable kit of norm, linear and gate."""

@@ -1,0 +1,80 @@
+"""The function that `patch` calls."""
+
+import torch
+from torch import Tensor
+
+from trinorm.ops.pair_bias_attention import reference
+from trinorm.ops.pair_bias_attention.cases import CASES
+from trinorm.ops.pair_bias_attention.checks import check_attention, check_weights
+from trinorm.ops.pair_bias_attention.reference import Options, fused_core
+from trinorm.ops.pair_bias_attention.weights import ATTENTION_NAMES, OPTIONAL, AttentionWeights
+from trinorm.runtime.arithmetic import autocast_dtype, choose_arithmetic
+from trinorm.runtime.operation import Operation
+from trinorm.runtime.plan.record import Shape, Tensors
+from trinorm.runtime.torch.tie import tie
+from trinorm.runtime.torch.tracing import are_plain_types
+
+_INPUTS = ("x", "pair", "mask", "keys", "norm_weight", "norm_bias", *ATTENTION_NAMES)
+
+
+def pair_bias_attention(
+    x: Tensor,
+    pair: Tensor,
+    weights: AttentionWeights,
+    mask: Tensor | None = None,
+    *,
+    keys: Tensor | None = None,
+    norm_weight: Tensor | None = None,
+    norm_bias: Tensor | None = None,
+    heads: int,
+    eps: float,
+    precision: str | None = None,
+) -> Tensor:
+    """The update alone, for `x` of shape `[..., Q, C]`. It has autocast's dtype, else `x`'s.
+
+    Args:
+        pair: `[..., Q, K, P]`. Without `pair_weight` it is the bias, with the heads last.
+        mask: `[..., K]`. True or nonzero keeps a key. Its leading dimensions and the pair's broadcast to those of `x`.
+        keys: `[..., K, C]`, normalized already, where keys and values are not made from `x`. It does not broadcast.
+        norm_weight: that of the norm of `x`. Without it, `x` is normalized already.
+    """
+    tensors = (x, pair, mask, keys, norm_weight, norm_bias, *weights)
+    if trains(tensors):
+        inputs = dict(zip(_INPUTS, tensors, strict=True))
+        return _in_training(inputs, _options(x, autocast_dtype(x), heads, eps, precision))["y"]  # type: ignore[no-any-return]
+    return _run(tensors, (heads, eps, precision))[0]  # type: ignore[no-any-return]
+
+
+def trains(tensors: tuple[Tensor | None, ...]) -> bool:
+    needs_gradient = torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in tensors)
+    return needs_gradient and are_plain_types(map(type, tensors))
+
+
+def _in_training(inputs: Tensors, options: Options) -> Tensors:
+    return reference.pair_bias_attention(inputs, options, fused_core(options))
+
+
+def _options(x: Tensor, autocast: torch.dtype | None, heads: int, eps: float, precision: str | None) -> Options:
+    return Options(heads, float(eps), choose_arithmetic(autocast or x.dtype, precision), autocast or x.dtype)
+
+
+def _check(inputs: Tensors, autocast: torch.dtype | None, heads: int, eps: float, precision: str | None) -> Options:
+    check_attention(inputs, heads, eps, precision)
+    check_weights(inputs, dict.fromkeys(("norm_weight", "norm_bias"), (inputs["x"].shape[-1],)), OPTIONAL, heads)
+    return _options(inputs["x"], autocast, heads, eps, precision)
+
+
+PAIR_BIAS_ATTENTION = Operation(
+    name="pair_bias_attention",
+    is_private=True,
+    inputs=_INPUTS,
+    options=Options,
+    check=_check,
+    shapes=lambda inputs, options: {"y": Shape(inputs["x"].shape, options.out_dtype)},
+    reference=reference.pair_bias_attention,
+    planners="trinorm.ops.pair_bias_attention.plan",
+    cases=CASES,
+    constants=_INPUTS,
+    remedy="Try fewer samples in a call.",
+)
+_run = tie(PAIR_BIAS_ATTENTION)

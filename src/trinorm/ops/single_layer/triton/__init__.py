@@ -1,1 +1,0 @@
-"""The portable kernels of a single layer."""
