@@ -9,9 +9,10 @@ from typing import Any
 
 from torch import Tensor
 
-from trinorm.ops.triangle_multiply import stages
+from trinorm.ops.triangle_multiply import steps
 from trinorm.ops.triangle_multiply.packing import Packed
 from trinorm.ops.triangle_multiply.planes import LENGTH_MULTIPLE, forward_factors, planes_shape
+from trinorm.ops.triangle_multiply.stages import Finish, Project
 from trinorm.runtime.plan.record import Plan
 
 # Each block reads the whole projection again. From about here on, the product's arithmetic hides that.
@@ -29,18 +30,18 @@ def update(plan: Plan, packed: Packed, x: Tensor, mask: Tensor | None, scale: Te
     options, length = packed.options, x.shape[1]
     block, factor = block_length(length), options.product_scale(length)
     axis, whole_side, block_side = (2, "left", "right") if options.incoming else (1, "right", "left")
-    whole = stages.new_planes(plan, packed, packed.hidden, x)
-    spaces = [stages.new_planes(plan, packed, packed.hidden, x[:, :block]) for _ in range(2)]
-    gate_space = stages.new_gates(plan, packed, x[:, :block])
+    whole = steps.new_planes(plan, packed, packed.hidden, x)
+    spaces = [steps.new_planes(plan, packed, packed.hidden, x[:, :block]) for _ in range(2)]
+    gate_space = steps.new_gates(plan, packed, x[:, :block])
 
-    stages.project(plan, packed, x, mask, whole, None, whole_side)
+    steps.project(plan, Project(packed, x, mask, whole, None, whole_side))
     for start in range(0, length, block):
         x_block, mask_block, scale_block, y_block = (_narrow(each, axis, start, block) for each in (x, mask, scale, y))
         part, t, gates = (_fit(space, x_block) for space in (*spaces, gate_space))
         a, b = (whole, part) if options.incoming else (part, whole)
-        stages.project(plan, packed, x_block, mask_block, part, gates, block_side)
-        stages.multiply(plan, options, *forward_factors(a, b, options.incoming), t, factor)
-        stages.finish(plan, packed, x_block, t, gates, scale_block, y_block, factor)
+        steps.project(plan, Project(packed, x_block, mask_block, part, gates, block_side))
+        steps.multiply(plan, options, *forward_factors(a, b, options.incoming), t, factor)
+        steps.finish(plan, Finish(packed, x_block, t, gates, scale_block, y_block, factor))
 
 
 def _narrow(tensor: Tensor | None, axis: int, start: int, most: int) -> Any:

@@ -28,20 +28,37 @@ class Key:
     large: bool  # whether there are more than 512² pairs
 
 
+class Offsets(NamedTuple):
+    """Where each part of `Packed.vectors` starts."""
+
+    norm_in: int  # a weight and then a bias, as is the next
+    norm_out: int
+    out_bias: int
+    biases: int  # one for each row of `Packed.inputs`
+    gate_bias: int  # the output gate's, among those
+    counter: int  # of the Hopper kernels' tiles. It is zero between launches
+    halves: int  # from here on all of that comes again, halved, which saves their sigmoid two multiplications
+
+    @classmethod
+    def of(cls, width: int, hidden: int, rows: int) -> "Offsets":
+        out_bias = 2 * width + 2 * hidden
+        biases = out_bias + width
+        # The Hopper kernels read the output gate's biases in pairs of 64, so there is room for one more group.
+        halves = biases + rows + 64
+        return cls(0, 2 * width, out_bias, biases, biases + 4 * hidden, halves - 1, halves)
+
+
 class Packed(NamedTuple):
     """All widths are padded with zeros to a multiple of 64. Missing biases are zeros.
 
     `inputs` holds every linear map of the normalized input, `[4H + G, C]`. For each 64 channels of `left`, then of
     `right`, come their 64 rows and then their gate's 64 rows, so one product gives both. `out_gate`'s G rows follow.
-
-    `vectors` is fp32: `norm_in`'s weight and bias, `norm_out`'s weight and bias, `out`'s bias, then a bias for each row
-    of `inputs`. Its second row is half of its first, which saves the Hopper kernels' sigmoid two multiplications.
-    The first row's last entry is their tile counter, which is zero between launches.
     """
 
     inputs: Tensor
     output: Tensor  # `out`, [C, H]
-    vectors: Tensor
+    vectors: Tensor  # in fp32
+    offsets: Offsets
     width: int
     hidden: int
     has_bias: bool  # whether any linear map has one
@@ -57,9 +74,8 @@ class Packed(NamedTuple):
         return round_up(self.width, 64), round_up(self.hidden, 64), round_up(self.gate_width, 64)
 
     def split_vectors(self) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
-        """Where the input norm, the output norm, the output's bias and the input maps' biases start."""
-        lengths = _vector_lengths(*self.padded[:2], len(self.inputs))
-        norm_in, _, norm_out, _, out_bias, biases, _ = self.vectors[0].split(lengths)
+        """The input norm, the output norm, the output's bias and the input maps' biases."""
+        norm_in, norm_out, out_bias, biases = _parts(self.vectors, self.offsets)
         return (norm_in, norm_out, out_bias, biases) if self.has_bias else (norm_in, norm_out, None, None)
 
     def key(self, x: Tensor, written: Tensor) -> Key:
@@ -73,8 +89,8 @@ def pack_weights(plan: Plan, given: Tensors, options: Options) -> Packed:
     width, hidden = round_up(real_width, 64), round_up(real_hidden, 64)
     rows = 4 * hidden + (hidden if options.gate_before else width)
     inputs, output = plan.new((rows, width), options.dtype), plan.new((width, hidden), options.dtype)
-    lengths = _vector_lengths(width, hidden, rows)
-    vectors = plan.new((2, sum(lengths)), torch.float32)
+    offsets = Offsets.of(width, hidden, rows)
+    vectors = plan.new((2 * offsets.halves,), torch.float32)
 
     def by_map(stacked: Tensor) -> list[Tensor]:
         sides = stacked[: 4 * hidden].unflatten(0, (2, hidden // 64, 2, 64))
@@ -82,15 +98,14 @@ def pack_weights(plan: Plan, given: Tensors, options: Options) -> Packed:
 
     pieces = [Piece(given[f"{name}_weight"], to) for name, to in zip(_MAPS, (*by_map(inputs), output), strict=True)]
     names = ["norm_in_weight", "norm_in_bias", "norm_out_weight", "norm_out_bias", *(f"{name}_bias" for name in _MAPS)]
-    for row, factor in zip(vectors, (1.0, 0.5), strict=True):
-        *norms, out_bias, biases, _ = row.split(lengths)
-        targets = (*norms, *by_map(biases), out_bias)
+    for half, factor in zip(vectors.chunk(2), (1.0, 0.5), strict=True):
+        norm_in, norm_out, out_bias, biases = _parts(half, offsets)
+        targets = (*norm_in.chunk(2), *norm_out.chunk(2), *by_map(biases), out_bias)
         pieces += [Piece(given[name], target, factor) for name, target in zip(names, targets, strict=True)]
-    pack(plan, [*pieces, Piece(None, vectors[0, -64:])], options.arithmetic)
+    pack(plan, [*pieces, Piece(None, vectors[offsets.halves - 64 : offsets.halves])], options.arithmetic)
     has_bias = any(given[f"{name}_bias"] is not None for name in _MAPS)
-    return Packed(inputs, output, vectors, real_width, real_hidden, has_bias, options)
+    return Packed(inputs, output, vectors, offsets, real_width, real_hidden, has_bias, options)
 
 
-def _vector_lengths(width: int, hidden: int, rows: int) -> list[int]:
-    # The Hopper kernel reads the output gate's biases in pairs of 64, so there is room for one more group.
-    return [width, width, hidden, hidden, width, rows, 64]
+def _parts(vectors: Tensor, offsets: Offsets) -> tuple[Tensor, ...]:
+    return vectors[: offsets.halves - 64].tensor_split([offsets.norm_out, offsets.out_bias, offsets.biases])

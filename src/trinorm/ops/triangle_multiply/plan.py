@@ -3,10 +3,11 @@
 from torch import Tensor
 
 from trinorm.blocks.pairs import batched, batched_gradient, batched_mask, batched_scale
-from trinorm.ops.triangle_multiply import blocked, stages
+from trinorm.ops.triangle_multiply import blocked, steps
 from trinorm.ops.triangle_multiply.options import Options
 from trinorm.ops.triangle_multiply.packing import Packed, pack_weights
 from trinorm.ops.triangle_multiply.planes import LENGTH_MULTIPLE, backward_factors, forward_factors, inference_multiple
+from trinorm.ops.triangle_multiply.stages import Finish, FinishBackward, Project, ProjectBackward
 from trinorm.ops.triangle_multiply.weights import NAMES
 from trinorm.runtime.plan.record import Plan, Tensors
 
@@ -20,9 +21,9 @@ def forward(plan: Plan, given: Tensors, results: Tensors, options: Options) -> N
         return
     multiple = LENGTH_MULTIPLE if plan.is_training else inference_multiple(x.shape[1])
     ab, t = _new_product(plan, packed, x, multiple) if results["t"] is None else (results["ab"], results["t"])
-    gates = stages.new_gates(plan, packed, x, multiple)
+    gates = steps.new_gates(plan, packed, x, multiple)
     _fill_product(plan, packed, x, mask, gates, ab, t)
-    stages.finish(plan, packed, x, t, gates, scale, y, options.product_scale(x.shape[1]), results["t"] is None)
+    steps.finish(plan, Finish(packed, x, t, gates, scale, y, options.product_scale(x.shape[1]), results["t"] is None))
 
 
 def backward(plan: Plan, given: Tensors, results: Tensors, options: Options) -> None:
@@ -35,26 +36,25 @@ def backward(plan: Plan, given: Tensors, results: Tensors, options: Options) -> 
         # A hook on saved tensors may have changed their layout.
         ab, t = plan.dense(given["ab"]), plan.dense(given["t"])
     a, b = ab.chunk(2)
-    dt = stages.new_planes(plan, packed, packed.hidden, x)
+    dt = steps.new_planes(plan, packed, packed.hidden, x)
     dx = plan.new(x.shape, x.dtype) if results["x"] is None else results["x"].view(x.shape)
     dz = dx if x.dtype == options.dtype else plan.new(x.shape, options.dtype)
     totals = {name: results[name] for name in NAMES if results[name] is not None}
 
     def gradient_of(side: str) -> Tensor:
-        planes = stages.new_planes(plan, packed, packed.hidden, x)
-        stages.multiply(
-            plan, options, *backward_factors(dt, b if side == "left" else a, side, options.incoming), planes
-        )
+        planes = steps.new_planes(plan, packed, packed.hidden, x)
+        steps.multiply(plan, options, *backward_factors(dt, b if side == "left" else a, side, options.incoming), planes)
         return planes
 
-    stages.finish_backward(plan, packed, x, t, dy, scale, dt, dz, options.product_scale(x.shape[1]), totals)
-    stages.project_backward(plan, packed, x, mask, gradient_of, dz, dy if options.add_input else None, dx, totals)
+    factor, residual = options.product_scale(x.shape[1]), dy if options.add_input else None
+    steps.finish_backward(plan, FinishBackward(packed, x, t, dy, scale, dt, dz, factor, totals))
+    steps.project_backward(plan, ProjectBackward(packed, x, mask, gradient_of, dz, residual, dx, totals))
 
 
 def prepare(plan: Plan, given: Tensors, options: Options) -> tuple[Tensor, Tensor | None, Tensor | None, Packed]:
     """x, the mask, `update_scale` and the weights, as the stages take them."""
     shape, x = given["x"].shape, batched(plan, given["x"])
-    stages.require_kernels(plan, x, len(given["left_weight"]), options)
+    steps.require_kernels(plan, x, len(given["left_weight"]), options)
     mask, scale = batched_mask(plan, given["mask"], shape), batched_scale(plan, given["update_scale"], shape)
     return x, mask, scale, pack_weights(plan, given, options)
 
@@ -68,7 +68,7 @@ def output(plan: Plan, given: Tensors, results: Tensors, x: Tensor) -> Tensor:
 
 
 def _new_product(plan: Plan, packed: Packed, x: Tensor, multiple: int) -> tuple[Tensor, Tensor]:
-    ab, t = (stages.new_planes(plan, packed, count * packed.hidden, x, multiple) for count in (2, 1))
+    ab, t = (steps.new_planes(plan, packed, count * packed.hidden, x, multiple) for count in (2, 1))
     return ab, t
 
 
@@ -76,5 +76,5 @@ def _fill_product(
     plan: Plan, packed: Packed, x: Tensor, mask: Tensor | None, gates: Tensor | None, ab: Tensor, t: Tensor
 ) -> None:
     options, (a, b) = packed.options, ab.chunk(2)
-    stages.project(plan, packed, x, mask, ab, gates, "both")
-    stages.multiply(plan, options, *forward_factors(a, b, options.incoming), t, options.product_scale(x.shape[1]))
+    steps.project(plan, Project(packed, x, mask, ab, gates, "both"))
+    steps.multiply(plan, options, *forward_factors(a, b, options.incoming), t, options.product_scale(x.shape[1]))

@@ -1,4 +1,4 @@
-"""What the two widths of each Hopper stage have in common on the host, and what the two backward kernels do."""
+"""What the variants of each Hopper stage have in common on the host."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,11 +12,12 @@ from trinorm.blocks.hopper.product import stays_in_l2
 from trinorm.blocks.hopper.scale import scale_form
 from trinorm.blocks.triton.tiles import named_strides
 from trinorm.ops.triangle_multiply.packing import SIDES, Key, Packed
+from trinorm.ops.triangle_multiply.stages import Finish, Project
 from trinorm.ops.triangle_multiply.sums import Parts, add_up, length_of, split
 from trinorm.runtime.arithmetic import operand_dtype
 from trinorm.runtime.backend import triton_version
 from trinorm.runtime.device import DeviceFacts
-from trinorm.runtime.gluon import Blocks
+from trinorm.runtime.gluon import Blocks, Constants
 from trinorm.runtime.plan.record import Plan, Tensors
 from trinorm.runtime.sizes import ceil_div
 
@@ -38,6 +39,43 @@ class FinishConfig:
 @dataclass(frozen=True)
 class BackwardConfig:
     blocks: int  # thread blocks on a multiprocessor
+
+
+@dataclass(frozen=True)
+class PackedShape(Constants):
+    """Widths in blocks of 64, and the packed vectors' `Offsets`."""
+
+    x_blocks: int
+    t_blocks: int
+    has_bias: bool
+    norm_in: int
+    norm_out: int
+    out_bias: int
+    biases: int
+    gate_bias: int
+    counter: int
+    halves: int
+
+
+@dataclass(frozen=True)
+class ProjectShape(PackedShape):
+    first_group: int
+    groups: int  # of values
+    has_mask: bool
+    staging: int
+
+
+@dataclass(frozen=True)
+class FinishShape(PackedShape):
+    gate_before: bool
+    add_input: bool
+    scale_form: int
+
+
+@dataclass(frozen=True)
+class BackwardShape(PackedShape):
+    summing: bool
+    sums_length: int
 
 
 def plane_blocks(planes: Tensor, length: int = 64, depth: int = 64) -> Blocks:
@@ -66,47 +104,42 @@ def finish_fits(key: Key, config: FinishConfig, weights: int, tile: int, facts: 
     return config.blocks * (weights + config.workers * worker) <= facts.shared_memory // BLOCK_BYTES
 
 
-def project_constants(packed: Packed, mask: Tensor | None, planes: Tensor, side: str) -> dict[str, Any]:
-    halves = packed.vectors.shape[1]
-    return {
-        "x_blocks": packed.width // 64,
-        "first_group": SIDES[side][0] * packed.hidden // 64,
-        "groups": len(planes) // 64,
-        "norm_offset": halves,
-        "bias_offset": halves + 3 * packed.width + 2 * packed.hidden,
-        "has_bias": packed.has_bias,
-        "has_mask": mask is not None,
-    }
+def packed_constants(packed: Packed) -> dict[str, Any]:
+    blocks = {"x_blocks": packed.width // 64, "t_blocks": packed.hidden // 64}
+    return blocks | packed.offsets._asdict() | {"has_bias": packed.has_bias}
 
 
-def project_settings(packed: Packed, mask: Tensor | None, planes: Tensor, length: int) -> dict[str, Any]:
-    settings = _tiling(planes.shape[1:], length) | named_strides("mask", mask)
-    return settings | {"padded_rows": planes.shape[2], "eps": packed.options.eps, "num_warps": 4}
+def project_constants(stage: Project) -> dict[str, Any]:
+    groups = {"first_group": SIDES[stage.side][0] * stage.packed.hidden // 64, "groups": len(stage.planes) // 64}
+    return packed_constants(stage.packed) | groups | {"has_mask": stage.mask is not None}
 
 
-def finish_constants(packed: Packed, scale: Tensor | None, config: FinishConfig) -> dict[str, Any]:
-    return {
-        "x_blocks": packed.width // 64,
-        "t_blocks": packed.hidden // 64,
-        "gate_before": packed.options.gate_before,
-        "add_input": packed.options.add_input,
-        "scale_form": scale_form(scale),
-        "has_bias": packed.has_bias,
-        "counter_offset": packed.vectors.shape[1] - 1,
-        "workers": config.workers,
-    }
+def project_settings(stage: Project, length: int) -> dict[str, Any]:
+    settings = _tiling(stage.planes.shape[1:], length) | named_strides("mask", stage.mask)
+    return settings | {"padded_rows": stage.planes.shape[2], "eps": stage.packed.options.eps, "num_warps": 4}
 
 
-def finish_settings(packed: Packed, x: Tensor, t: Tensor, scale: Tensor | None, factor: float) -> dict[str, Any]:
-    settings = _tiling(x.shape[:3]) | named_strides("x", x) | named_strides("scale", scale)
-    hints = ("loads", "stores") if stays_in_l2(t) else ()
+def finish_constants(stage: Finish) -> dict[str, Any]:
+    options = stage.packed.options
+    forms = {"gate_before": options.gate_before, "add_input": options.add_input, "scale_form": scale_form(stage.scale)}
+    return packed_constants(stage.packed) | forms
+
+
+def finish_settings(stage: Finish) -> dict[str, Any]:
+    settings = _tiling(stage.x.shape[:3]) | named_strides("x", stage.x) | named_strides("scale", stage.scale)
+    hints = ("loads", "stores") if stays_in_l2(stage.t) else ()
     options = {"evict_first": hints, "num_warps": 4, "maxnreg": TWO_WARPGROUPS}
-    return settings | options | {"t_eps": packed.options.eps * factor**2}
+    return settings | options | {"t_eps": stage.packed.options.eps * stage.factor**2}
 
 
 def backward_candidates(warps: int) -> list[BackwardConfig]:
     """A multiprocessor has registers for eight of these warps."""
     return [BackwardConfig(blocks) for blocks in range(8 // warps, 0, -1)]
+
+
+def backward_constants(packed: Packed, parts: Parts, totals: Tensors) -> dict[str, Any]:
+    summing = any(name in totals for name in parts)
+    return packed_constants(packed) | {"summing": summing, "sums_length": length_of(parts)}
 
 
 def launch_backward(

@@ -5,8 +5,6 @@ The gate is computed from x, and its product runs while the worker normalizes t.
 
 from dataclasses import dataclass
 
-from torch import Tensor
-
 from trinorm.blocks.hopper.activations import tanh
 from trinorm.blocks.hopper.launching import pair_blocks
 from trinorm.blocks.hopper.layouts import THREADS, new_buffers, product_layout, split_blocks
@@ -21,6 +19,7 @@ from trinorm.blocks.hopper.staging import open_staging, publish, wait_for_stagin
 from trinorm.blocks.hopper.tiles import load_block, prefetch_vector, rows_inside
 from trinorm.ops.triangle_multiply.hopper.configs import (
     FinishConfig,
+    FinishShape,
     block_size,
     finish_constants,
     finish_fits,
@@ -28,9 +27,10 @@ from trinorm.ops.triangle_multiply.hopper.configs import (
     plane_blocks,
 )
 from trinorm.ops.triangle_multiply.hopper.planes import PLANES
-from trinorm.ops.triangle_multiply.packing import Key, Packed
+from trinorm.ops.triangle_multiply.packing import Key
+from trinorm.ops.triangle_multiply.stages import Finish
 from trinorm.runtime.device import DeviceFacts
-from trinorm.runtime.gluon import Blocks, Constants, gl, gluon, mbarrier, tma_store_wait, warpgroup_mma_wait
+from trinorm.runtime.gluon import Blocks, gl, gluon, mbarrier, tma_store_wait, warpgroup_mma_wait
 from trinorm.runtime.plan.record import Plan
 from trinorm.runtime.sizes import ceil_div
 from trinorm.tuning.store import configure
@@ -38,18 +38,7 @@ from trinorm.tuning.tunable import Tunable
 
 
 @dataclass(frozen=True)
-class FinishShape(Constants):
-    x_blocks: int
-    t_blocks: int
-    gate_before: bool
-    add_input: bool
-    scale_form: int
-    has_bias: bool
-    norm_in_offset: int  # into the vectors, halved wherever `tanh` needs that, as are the next four
-    norm_out_offset: int
-    out_bias_offset: int
-    gate_bias_offset: int
-    counter_offset: int
+class ResidentFinishShape(FinishShape):
     follows_product: bool  # whether t is the only input that the kernel ahead writes
     discards_t: bool
     workers: int
@@ -66,34 +55,21 @@ def candidates(key: Key, facts: DeviceFacts) -> list[FinishConfig]:
 TUNABLE = Tunable("triangle.finish_hopper", Key, candidates)
 
 
-def launch(
-    plan: Plan,
-    packed: Packed,
-    x: Tensor,
-    t: Tensor,
-    gates: Tensor | None,
-    scale: Tensor | None,
-    y: Tensor,
-    factor: float,
-    spends_t: bool,
-) -> None:
-    config, settings = configure(plan, TUNABLE, packed.key(x, y)), finish_settings(packed, x, t, scale, factor)
-    width, hidden, halves = packed.width, packed.hidden, packed.vectors.shape[1]
-    matrices = Blocks(packed.inputs, (packed.gate_width, 64)), Blocks(packed.output, (width, 64))
+def launch(plan: Plan, stage: Finish) -> None:
+    packed, x, t, _, scale, y, _, spends_t = stage
+    config, settings = configure(plan, TUNABLE, packed.key(x, y)), finish_settings(stage)
+    matrices = Blocks(packed.inputs, (packed.gate_width, 64)), Blocks(packed.output, (packed.width, 64))
     plan.launch(
         finish_hopper_kernel,
         (min(plan.facts.sm_count * config.blocks, ceil_div(settings["tiles"], config.workers)),),
         *(pair_blocks(x), x, plane_blocks(t), t, *matrices, packed.vectors, scale, pair_blocks(y)),
         **settings,
         eps=packed.options.eps,
-        S=FinishShape(
-            **finish_constants(packed, scale, config),
+        S=ResidentFinishShape(
+            **finish_constants(stage),
             follows_product=spends_t,
             discards_t=spends_t and stays_in_l2(t),
-            norm_in_offset=halves,
-            norm_out_offset=halves + 2 * width,
-            out_bias_offset=2 * width + 2 * hidden + (0 if packed.options.gate_before else halves),
-            gate_bias_offset=halves + 3 * width + 6 * hidden,
+            workers=config.workers,
         ),
     )
 
@@ -128,8 +104,11 @@ def finish_worker(arguments, WORKER: gl.constexpr, S: gl.constexpr):
     xs = open_loader(X, x_buffers, ready, WORKER, S.x_blocks)
     ts = open_loader(T, t_buffers, ready, WORKER, S.t_blocks, PLANES)
     ys = open_staging(Y, y_buffers, WORKER, S.x_blocks)
-    queue = TileQueue(Vectors + S.counter_offset, tiles, boards, WORKER)
+    queue = TileQueue(Vectors + S.counter, tiles, boards, WORKER)
     GATES: gl.constexpr = Inputs.block_type.shape[0]
+    # `tanh` needs halves of the gate, and of whatever the gate multiplies.
+    NormIn, NormOut = Vectors + (S.halves + S.norm_in), Vectors + (S.halves + S.norm_out)
+    GateBias, OutBias = Vectors + (S.halves + S.gate_bias), Vectors + (S.out_bias + (0 if S.gate_before else S.halves))
 
     tile = queue.first_tile()
     following = locate(tile, Y.shape[1], tiles_per_row)
@@ -141,7 +120,7 @@ def finish_worker(arguments, WORKER: gl.constexpr, S: gl.constexpr):
         mbarrier.expect(weights_ready, S.x_blocks * Inputs.block_type.nbytes + S.t_blocks * Output.block_type.nbytes)
         load_matrix(Inputs, 256 * S.t_blocks // GATES, gate_weights, weights_ready, 1, S.x_blocks)
         load_matrix(Output, 0, out_weights, weights_ready, 1, S.t_blocks)
-    prefetch_vector(Vectors + S.norm_in_offset, 128 * (S.x_blocks + S.t_blocks))
+    prefetch_vector(NormIn, 128 * (S.x_blocks + S.t_blocks))
     if S.follows_product:
         wait_for_earlier_kernels()
     ts.load(following, tile < tiles)
@@ -149,7 +128,7 @@ def finish_worker(arguments, WORKER: gl.constexpr, S: gl.constexpr):
         place, ticket = following, queue.take()
         xs.wait()
         xs = xs.next()
-        z = normalize(xs.read(), Vectors + S.norm_in_offset, epsilons[0], T.dtype, product_layout(64, GATES))
+        z = normalize(xs.read(), NormIn, epsilons[0], T.dtype, product_layout(64, GATES))
         mbarrier.wait(weights_ready, 0)
         gate = start_linear(z, gate_weights, 0)
         t = ts.read()
@@ -164,10 +143,10 @@ def finish_worker(arguments, WORKER: gl.constexpr, S: gl.constexpr):
         centered, rstd = center(t, epsilons[1])
         gate = warpgroup_mma_wait(0, deps=[gate])
         if S.gate_before:
-            factors = gate_factors(gate, Vectors + S.gate_bias_offset, S.has_bias)
+            factors = gate_factors(gate, GateBias, S.has_bias)
         u = ()
         for index in gl.static_range(S.t_blocks):
-            block = normalized_block(centered, rstd, Vectors + S.norm_out_offset, index)
+            block = normalized_block(centered, rstd, NormOut, index)
             if S.gate_before:
                 block = block * factors[index] + block
             u = u + (to_operand(block, T.dtype, product_layout(64, 64 * S.x_blocks)),)
@@ -177,12 +156,12 @@ def finish_worker(arguments, WORKER: gl.constexpr, S: gl.constexpr):
             for index in gl.static_range(S.x_blocks):
                 residuals = residuals + (load_block(Residual, x_strides, place, inside, index),)
         if not S.gate_before:
-            factors = gate_factors(gate, Vectors + S.gate_bias_offset, S.has_bias)
+            factors = gate_factors(gate, GateBias, S.has_bias)
 
         wait_for_staging(0)
         outputs = split_blocks(warpgroup_mma_wait(0, deps=[product]))
         for index in gl.static_range(S.x_blocks):
-            y = with_bias(outputs[index], Vectors + S.out_bias_offset + index * 64, S.has_bias)
+            y = with_bias(outputs[index], OutBias + index * 64, S.has_bias)
             if not S.gate_before:
                 y = y * factors[index] + y
             if S.scale_form:

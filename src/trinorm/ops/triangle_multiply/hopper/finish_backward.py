@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-from torch import Tensor
-
 from trinorm.blocks.hopper.launching import pair_blocks
 from trinorm.blocks.hopper.layouts import (
     PLAIN,
@@ -33,12 +31,18 @@ from trinorm.blocks.hopper.staging import publish
 from trinorm.blocks.hopper.sums import new_vector_sums, store_sums
 from trinorm.blocks.hopper.tiles import corner
 from trinorm.blocks.triton.tiles import named_strides
-from trinorm.ops.triangle_multiply.hopper.configs import backward_candidates, launch_backward, plane_blocks
+from trinorm.ops.triangle_multiply.hopper.configs import (
+    BackwardShape,
+    backward_candidates,
+    backward_constants,
+    launch_backward,
+    plane_blocks,
+)
 from trinorm.ops.triangle_multiply.hopper.planes import PLANES, planes_layout, planes_vector_layout, through_gate
-from trinorm.ops.triangle_multiply.packing import Key, Packed
-from trinorm.ops.triangle_multiply.sums import length_of, parts_of
+from trinorm.ops.triangle_multiply.packing import Key
+from trinorm.ops.triangle_multiply.stages import FinishBackward
+from trinorm.ops.triangle_multiply.sums import parts_of
 from trinorm.runtime.gluon import (
-    Constants,
     barrier,
     fence_async_shared,
     gl,
@@ -50,40 +54,24 @@ from trinorm.runtime.gluon import (
     tma_store_wait,
     warpgroup_mma_wait,
 )
-from trinorm.runtime.plan.record import Plan, Tensors
+from trinorm.runtime.plan.record import Plan
 from trinorm.tuning.store import configure
 from trinorm.tuning.tunable import Tunable
 
 
 @dataclass(frozen=True)
-class FinishBackwardShape(Constants):
-    width: int
-    hidden: int
-    has_bias: bool
-    summing: bool
-    sums_length: int
+class FinishBackwardShape(BackwardShape):
     scale_form: int
 
 
 TUNABLE = Tunable("triangle.finish_backward_hopper", Key, lambda key, facts: backward_candidates(key.width // 16))
 
 
-def launch(
-    plan: Plan,
-    packed: Packed,
-    x: Tensor,
-    t: Tensor,
-    dy: Tensor,
-    scale: Tensor | None,
-    dt: Tensor,
-    dz: Tensor,
-    factor: float,
-    totals: Tensors,
-) -> None:
+def launch(plan: Plan, stage: FinishBackward) -> None:
+    packed, x, t, dy, scale, dt, dz, factor, totals = stage
     width, hidden, parts = packed.width, packed.hidden, parts_of(packed, "out", "norm_out")
     x_tiles, dy_tiles, dz_tiles = (pair_blocks(pairs, depth=width) for pairs in (x, dy, dz))
     t_tiles, dt_tiles = (plane_blocks(planes, depth=hidden) for planes in (t, dt))
-    is_summing = any(name in totals for name in parts)
     launch_backward(
         plan,
         finish_backward_hopper_kernel,
@@ -95,7 +83,7 @@ def launch(
         **named_strides("scale", scale),
         eps=packed.options.eps,
         factor=factor,
-        S=FinishBackwardShape(width, hidden, packed.has_bias, is_summing, length_of(parts), scale_form(scale)),
+        S=FinishBackwardShape(**backward_constants(packed, parts, totals), scale_form=scale_form(scale)),
         num_warps=width // 16,
     )
 
@@ -118,11 +106,11 @@ def finish_backward_hopper_kernel(
     X, T, DY, Scale, Inputs, Output, Vectors, DT, DZ, Sums,
     tiles, tiles_per_row, scale_batch, scale_row, scale_column, eps, factor, S: gl.constexpr,
 ):  # fmt: skip
-    C: gl.constexpr = S.width
-    H: gl.constexpr = S.hidden
+    C: gl.constexpr = 64 * S.x_blocks
+    H: gl.constexpr = 64 * S.t_blocks
     WARPS: gl.constexpr = gl.num_warps()
     dtype: gl.constexpr = T.dtype
-    OutBias, GateBias = Vectors + 2 * C + 2 * H, Vectors + 3 * C + 6 * H
+    OutBias, GateBias = Vectors + S.out_bias, Vectors + S.gate_bias
     x_buffer, t_buffer, dy_buffer = new_buffers(X), new_buffers(T), new_buffers(DY)
     z_buffer = gl.allocate_shared_memory(dtype, [64, C], SWIZZLED)
     u_buffer = gl.allocate_shared_memory(dtype, [H, 64], SWIZZLED)
@@ -138,7 +126,8 @@ def finish_backward_hopper_kernel(
     step = locate(gl.num_programs(0), T.shape[1], tiles_per_row)
     request_inputs(X, T, place, x_buffer, t_buffer, inputs_ready, True)
     request(DY, corner(place, 0), dy_buffer, dy_ready, True)
-    norm_in, norm_out = load_norm(Vectors, C, PLAIN), load_norm(Vectors + 2 * C, H, planes_vector_layout(H))
+    norm_in = load_norm(Vectors + S.norm_in, C, PLAIN)
+    norm_out = load_norm(Vectors + S.norm_out, H, planes_vector_layout(H))
     out_weights, gate_weights = load_weights(Output, C, H), load_weights(Inputs + 4 * H * C, C, C)
     out_sum, gate_sum = new_sum(C, H), new_sum(C, C)
     norm_sums, bias_sums = new_vector_sums(H), new_vector_sums(C)

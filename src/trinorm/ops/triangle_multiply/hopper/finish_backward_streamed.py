@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
 
 from trinorm.blocks.hopper.launching import pair_blocks
 from trinorm.blocks.hopper.layouts import BLOCK, DOUBLE, halves, widen
@@ -15,7 +14,7 @@ from trinorm.blocks.hopper.scheduler import locate, run_fed_workers, wait_for_ea
 from trinorm.blocks.hopper.staging import open_staging, wait_for_staging
 from trinorm.blocks.hopper.tiles import rows_inside
 from trinorm.blocks.triton.tiles import named_strides
-from trinorm.ops.triangle_multiply.hopper.configs import plane_blocks
+from trinorm.ops.triangle_multiply.hopper.configs import PackedShape, packed_constants, plane_blocks
 from trinorm.ops.triangle_multiply.hopper.planes import PLANES, streamed_openings
 from trinorm.ops.triangle_multiply.hopper.streamed_backward import (
     BLOCKS,
@@ -33,34 +32,26 @@ from trinorm.ops.triangle_multiply.hopper.streamed_backward import (
     stream_weights,
     through_gate,
 )
-from trinorm.ops.triangle_multiply.packing import Packed
-from trinorm.runtime.gluon import Blocks, Constants, gl, gluon, tma_store_wait
-from trinorm.runtime.plan.record import Plan, Tensors
+from trinorm.ops.triangle_multiply.stages import FinishBackward
+from trinorm.runtime.gluon import Blocks, gl, gluon, tma_store_wait
+from trinorm.runtime.plan.record import Plan
 
 
 @dataclass(frozen=True)
-class StreamedFinishBackwardShape(Constants):
-    has_bias: bool
+class StreamedFinishBackwardShape(PackedShape):
     scale_form: int
     sums_norm: bool
 
 
-def launch(
-    plan: Plan,
-    packed: Packed,
-    x: Tensor,
-    t: Tensor,
-    dy: Tensor,
-    scale: Tensor | None,
-    dt: Tensor,
-    dz: Tensor,
-    factor: float,
-    totals: Tensors,
-) -> None:
+def launch(plan: Plan, stage: FinishBackward) -> None:
+    packed, x, t, dy, scale, dt, dz, factor, totals = stage
     sweep, gate = Sweep(plan, packed, x, t, "norm_out", [packed.width] * 4, totals), packed.inputs[4 * packed.hidden :]
     maps = plan.new((4, *gate.shape), gate.dtype)
     plan.call(lambda gate, out, maps: torch.stack([gate, out, gate.T, out.T], out=maps), gate, packed.output, maps)
     matrix = Blocks(maps.flatten(0, 1), (128, 64))
+    shape = StreamedFinishBackwardShape(
+        **packed_constants(packed), scale_form=scale_form(scale), sums_norm=sweep.sums_norm
+    )
     for block, (z, u, d_out, d_gate) in sweep.sums.blocks():
         sweep.launch(
             finish_backward_streamed_hopper_kernel,
@@ -70,7 +61,7 @@ def launch(
             **named_strides("factor", scale),
             eps=packed.options.eps,
             factor=factor,
-            S=StreamedFinishBackwardShape(packed.has_bias, scale_form(scale), sweep.sums_norm),
+            S=shape,
         )
         sweep.sums.add(block, ["out"], d_out, u)
         sweep.sums.add(block, ["out_gate"], d_gate, z)
@@ -105,7 +96,7 @@ def finish_backward_worker(arguments, WORKER: gl.constexpr, S: gl.constexpr):
     # Each sends an even number of blocks at a time, so they take the same turns.
     dzs, dts = open_staging(DZ, staging_buffers, WORKER, 2), open_staging(DT, staging_buffers, WORKER, 2, PLANES)
     weights, ring, stride = maps[1], maps[2].for_consumer(), gl.num_programs(0) * 2
-    NormOut = Vectors + 2 * WIDTH
+    NormOut = Vectors + S.norm_out
 
     following = locate(first + gl.program_id(0) * 2 + WORKER, padded_rows, tiles_per_row)
     xs.request(following, True)
@@ -115,9 +106,9 @@ def finish_backward_worker(arguments, WORKER: gl.constexpr, S: gl.constexpr):
         xs.wait()
         # With eps = 0, the padding would become NaN.
         stats = statistics(xs, gl.where(rows_inside(X, place), eps, 1.0))
-        normalize_in_place(xs, stats, Vectors, Z, row)
+        normalize_in_place(xs, stats, Vectors + S.norm_in, Z, row)
         xs, z = xs.next(), operand_in(xs, hidden_zero(tile))
-        front, back, ring = streamed_openings(z, weights, ring, Vectors + 9 * WIDTH, 0.5, X.dtype, S)
+        front, back, ring = streamed_openings(z, weights, ring, Vectors + S.gate_bias, 0.5, X.dtype, S)
 
         wait_for_staging(0)
         ts.request(place, True)
@@ -131,7 +122,7 @@ def finish_backward_worker(arguments, WORKER: gl.constexpr, S: gl.constexpr):
             total, ring = streamed_linear(operand_in(ts, hidden_zero(group)), weights, ring)
             for half in gl.static_range(2):
                 channel = group * 128 + half * 64
-                out = with_bias(halves(total)[half], Vectors + 4 * WIDTH + channel, S.has_bias)
+                out = with_bias(halves(total)[half], Vectors + S.out_bias + channel, S.has_bias)
                 dys.wait()
                 upstream, dys = widen(dys.read_block(0)), dys.next()
                 if S.scale_form:

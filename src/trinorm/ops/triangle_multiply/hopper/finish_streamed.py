@@ -6,23 +6,29 @@ buffers, each arriving during the other's products. One warp streams both maps f
 
 from dataclasses import dataclass
 
-from torch import Tensor
-
 from trinorm.blocks.hopper.launching import BLOCK_BYTES, THREE_WARPGROUPS, pair_blocks
 from trinorm.blocks.hopper.layouts import halves, new_buffers, product_layout
 from trinorm.blocks.hopper.linear import stream_matrix, streamed_linear, to_operand, with_bias
 from trinorm.blocks.hopper.loader import open_loader
 from trinorm.blocks.hopper.norm import read_normalized, statistics
 from trinorm.blocks.hopper.ring import new_barriers, new_ring
-from trinorm.blocks.hopper.scale import load_scale, scale_form
+from trinorm.blocks.hopper.scale import load_scale
 from trinorm.blocks.hopper.scheduler import locate, run_fed_workers, wait_for_earlier_kernels
 from trinorm.blocks.hopper.staging import open_staging
 from trinorm.blocks.hopper.tiles import load_block, rows_inside
-from trinorm.ops.triangle_multiply.hopper.configs import block_size, finish_settings, operand_size, plane_blocks
+from trinorm.ops.triangle_multiply.hopper.configs import (
+    FinishShape,
+    block_size,
+    finish_constants,
+    finish_settings,
+    operand_size,
+    plane_blocks,
+)
 from trinorm.ops.triangle_multiply.hopper.planes import PLANES, streamed_openings
-from trinorm.ops.triangle_multiply.packing import Key, Packed
+from trinorm.ops.triangle_multiply.packing import Key
+from trinorm.ops.triangle_multiply.stages import Finish
 from trinorm.runtime.device import DeviceFacts
-from trinorm.runtime.gluon import Blocks, Constants, barrier, gl, gluon, tma_store_wait
+from trinorm.runtime.gluon import Blocks, barrier, gl, gluon, tma_store_wait
 from trinorm.runtime.plan.record import Plan
 from trinorm.runtime.sizes import ceil_div
 from trinorm.tuning.store import configure
@@ -35,15 +41,9 @@ class Config:
 
 
 @dataclass(frozen=True)
-class StreamedFinishShape(Constants):
-    x_blocks: int
-    t_blocks: int
+class StreamedFinishShape(FinishShape):
     buffers: int  # for each worker
     groups: int  # of 128 rows, in either map
-    add_input: bool
-    scale_form: int
-    has_bias: bool
-    halves_offset: int  # of the vectors' second row
     staging: int
     slots: int
 
@@ -64,19 +64,9 @@ def candidates(key: Key, facts: DeviceFacts) -> list[Config]:
 TUNABLE = Tunable("triangle.finish_streamed_hopper", Key, candidates)
 
 
-def launch(
-    plan: Plan,
-    packed: Packed,
-    x: Tensor,
-    t: Tensor,
-    gates: Tensor | None,
-    scale: Tensor | None,
-    y: Tensor,
-    factor: float,
-    spends_t: bool,
-) -> None:
-    plan.require(x.dtype == t.dtype, "at these widths, its kernels need x in the dtype of the arithmetic")
-    config, settings = configure(plan, TUNABLE, key := packed.key(x, y)), finish_settings(packed, x, t, scale, factor)
+def launch(plan: Plan, stage: Finish) -> None:
+    packed, x, t, _, scale, y, _, _ = stage
+    config, settings = configure(plan, TUNABLE, key := packed.key(x, y)), finish_settings(stage)
     matrices = Blocks(packed.inputs, (128, 64)), Blocks(packed.output, (128, 64))
     plan.launch(
         finish_streamed_hopper_kernel,
@@ -86,14 +76,9 @@ def launch(
         **settings | {"maxnreg": THREE_WARPGROUPS, "evict_first": ()},
         eps=packed.options.eps,
         S=StreamedFinishShape(
-            x_blocks=packed.width // 64,
-            t_blocks=packed.hidden // 64,
+            **finish_constants(stage),
             buffers=max(packed.width, packed.hidden) // 64,
             groups=ceil_div(packed.width, 128),
-            add_input=packed.options.add_input,
-            scale_form=scale_form(scale),
-            has_bias=packed.has_bias,
-            halves_offset=packed.vectors.shape[1],
             staging=config.staging,
             slots=weight_slots(key, config, plan.facts),
         ),
@@ -132,8 +117,8 @@ def finish_worker(arguments, WORKER: gl.constexpr, S: gl.constexpr):
     ts = open_loader(T, buffers[WORKER], barriers.index(2 * WORKER + 1), 0, S.t_blocks, PLANES)
     ys = open_staging(Y, y_buffers, WORKER, S.staging)
     weights, ring, stride = maps[2], maps[3].for_consumer(), gl.num_programs(0) * 2
-    NormIn, NormOut = Vectors + S.halves_offset, Vectors + 128 * S.x_blocks
-    OutBias, GateBias = NormOut + 128 * S.t_blocks, NormIn + 192 * S.x_blocks + 384 * S.t_blocks
+    NormIn, GateBias = Vectors + (S.halves + S.norm_in), Vectors + (S.halves + S.gate_bias)
+    NormOut, OutBias = Vectors + S.norm_out, Vectors + S.out_bias
 
     following = locate(gl.program_id(0) * 2 + WORKER, Y.shape[1], tiles_per_row)
     xs.request(following, True)

@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-from torch import Tensor
-
 from trinorm.blocks.hopper.launching import pair_blocks
 from trinorm.blocks.hopper.layouts import BLOCK, new_buffers
 from trinorm.blocks.hopper.linear import start_linear, to_operand, with_bias
@@ -16,6 +14,7 @@ from trinorm.blocks.hopper.staging import open_staging
 from trinorm.blocks.hopper.tiles import load_block, rows_inside
 from trinorm.ops.triangle_multiply.hopper.configs import (
     FinishConfig,
+    FinishShape,
     finish_constants,
     finish_fits,
     finish_settings,
@@ -23,9 +22,10 @@ from trinorm.ops.triangle_multiply.hopper.configs import (
     plane_blocks,
 )
 from trinorm.ops.triangle_multiply.hopper.planes import PLANES
-from trinorm.ops.triangle_multiply.packing import Key, Packed
+from trinorm.ops.triangle_multiply.packing import Key
+from trinorm.ops.triangle_multiply.stages import Finish
 from trinorm.runtime.device import DeviceFacts
-from trinorm.runtime.gluon import Blocks, Constants, barrier, gl, gluon, mbarrier, tma_store_wait, warpgroup_mma_wait
+from trinorm.runtime.gluon import Blocks, barrier, gl, gluon, mbarrier, tma_store_wait, warpgroup_mma_wait
 from trinorm.runtime.plan.record import Plan
 from trinorm.runtime.sizes import ceil_div
 from trinorm.tuning.store import configure
@@ -33,17 +33,8 @@ from trinorm.tuning.tunable import Tunable
 
 
 @dataclass(frozen=True)
-class WideFinishShape(Constants):
-    x_blocks: int
-    t_blocks: int
+class WideFinishShape(FinishShape):
     gate_buffers: int  # a gate as wide as x arrives a block at a time, which leaves room for a second worker
-    gate_before: bool
-    add_input: bool
-    scale_form: int
-    has_bias: bool
-    norm_out_offset: int  # into the vectors, as are the next two
-    out_bias_offset: int
-    counter_offset: int
     workers: int
     staging: int
 
@@ -60,18 +51,10 @@ def candidates(key: Key, facts: DeviceFacts) -> list[FinishConfig]:
 TUNABLE = Tunable("triangle.finish_hopper", Key, candidates)
 
 
-def launch(
-    plan: Plan,
-    packed: Packed,
-    x: Tensor,
-    t: Tensor,
-    gates: Tensor,
-    scale: Tensor | None,
-    y: Tensor,
-    factor: float,
-    spends_t: bool,
-) -> None:
-    config, settings = configure(plan, TUNABLE, packed.key(x, y)), finish_settings(packed, x, t, scale, factor)
+def launch(plan: Plan, stage: Finish) -> None:
+    packed, x, t, gates, scale, y, _, _ = stage
+    assert gates is not None
+    config, settings = configure(plan, TUNABLE, packed.key(x, y)), finish_settings(stage)
     plan.launch(
         finish_wide_hopper_kernel,
         (min(plan.facts.sm_count * config.blocks, ceil_div(settings["tiles"], config.workers)),),
@@ -79,10 +62,9 @@ def launch(
         pair_blocks(y),
         **settings,
         S=WideFinishShape(
-            **finish_constants(packed, scale, config),
+            **finish_constants(stage),
             gate_buffers=packed.hidden // 64 if packed.options.gate_before else 1,
-            norm_out_offset=2 * packed.width,
-            out_bias_offset=2 * packed.width + 2 * packed.hidden,
+            workers=config.workers,
             staging=config.staging,
         ),
     )
@@ -107,7 +89,7 @@ def finish_worker(arguments, WORKER: gl.constexpr, S: gl.constexpr):
     gates = open_loader(Gates, gate_buffers, barriers.index(2 * WORKER), WORKER, S.gate_buffers, PLANES)
     ts = open_loader(T, t_buffers, barriers.index(2 * WORKER + 1), WORKER, S.t_blocks, PLANES)
     ys = open_staging(Y, y_buffers, WORKER, S.staging)
-    queue = TileQueue(Vectors + S.counter_offset, tiles, boards, WORKER)
+    queue = TileQueue(Vectors + S.counter, tiles, boards, WORKER)
     weights_ready = barriers.index(2 * S.workers)
 
     tile = queue.first_tile()
@@ -129,7 +111,7 @@ def finish_worker(arguments, WORKER: gl.constexpr, S: gl.constexpr):
         ts = ts.next()
         u = ()
         for index in gl.static_range(S.t_blocks):
-            block = normalized_block(centered, rstd, Vectors + S.norm_out_offset, index)
+            block = normalized_block(centered, rstd, Vectors + S.norm_out, index)
             if S.gate_before:
                 block *= factors[index].to(gl.float32)
             u = u + (to_operand(block, T.dtype, BLOCK),)
@@ -144,7 +126,7 @@ def finish_worker(arguments, WORKER: gl.constexpr, S: gl.constexpr):
                 for axis in gl.static_range(3):
                     ahead = ahead + (gl.where(last, following[axis], place[axis]),)
                 factors, gates = receive(gates, ahead, gl.where(last, 0, number + 1), more | ~last)
-            y = with_bias(warpgroup_mma_wait(0, deps=[product]), Vectors + S.out_bias_offset + number * 64, S.has_bias)
+            y = with_bias(warpgroup_mma_wait(0, deps=[product]), Vectors + S.out_bias + number * 64, S.has_bias)
             if not S.gate_before:
                 y *= factors[0].to(gl.float32)
             if S.scale_form:

@@ -6,8 +6,6 @@ or two *runs* of 64 pairs; with two, each plane gets 256 bytes at a time, which 
 
 from dataclasses import dataclass
 
-from torch import Tensor
-
 from trinorm.blocks.hopper.launching import TWO_WARPGROUPS, pair_blocks
 from trinorm.blocks.hopper.layouts import DOUBLE, as_matrix, new_buffers
 from trinorm.blocks.hopper.linear import start_linear
@@ -19,15 +17,17 @@ from trinorm.blocks.hopper.staging import open_staging, publish, wait_for_stagin
 from trinorm.blocks.hopper.tiles import load_mask, prefetch_vector, rows_inside
 from trinorm.ops.triangle_multiply.hopper.configs import (
     ProjectConfig,
+    ProjectShape,
     plane_blocks,
     project_constants,
     project_settings,
     weight_slots,
 )
 from trinorm.ops.triangle_multiply.hopper.planes import PLANES, gated_values
-from trinorm.ops.triangle_multiply.packing import Key, Packed
+from trinorm.ops.triangle_multiply.packing import Key
+from trinorm.ops.triangle_multiply.stages import Project
 from trinorm.runtime.device import DeviceFacts
-from trinorm.runtime.gluon import Blocks, Constants, gl, gluon, mbarrier, tma_store_wait, warpgroup_mma_wait
+from trinorm.runtime.gluon import Blocks, gl, gluon, mbarrier, tma_store_wait, warpgroup_mma_wait
 from trinorm.runtime.plan.record import Plan
 from trinorm.runtime.sizes import ceil_div
 from trinorm.tuning.store import configure
@@ -35,17 +35,8 @@ from trinorm.tuning.tunable import Tunable
 
 
 @dataclass(frozen=True)
-class ProjectShape(Constants):
-    x_blocks: int
-    first_group: int
-    groups: int
-    norm_offset: int  # into the vectors, as are the next two
-    bias_offset: int
-    counter_offset: int
-    has_bias: bool
-    has_mask: bool
+class ResidentProjectShape(ProjectShape):
     runs: int
-    staging: int
 
 
 def candidates(key: Key, facts: DeviceFacts) -> list[ProjectConfig]:
@@ -56,23 +47,17 @@ def candidates(key: Key, facts: DeviceFacts) -> list[ProjectConfig]:
 TUNABLE = Tunable("triangle.project_hopper", Key, candidates)
 
 
-def launch(
-    plan: Plan, packed: Packed, x: Tensor, mask: Tensor | None, planes: Tensor, gates: Tensor | None, side: str
-) -> None:
+def launch(plan: Plan, stage: Project) -> None:
+    packed, x, mask, planes, _, _ = stage
     config = configure(plan, TUNABLE, packed.key(x, planes))
-    length = 64 * config.runs
-    settings = project_settings(packed, mask, planes, length)
+    length, staging = 64 * config.runs, min(config.staging, len(planes) // 64)
+    settings = project_settings(stage, length)
     plan.launch(
         project_hopper_kernel,
         (min(plan.facts.sm_count, ceil_div(settings["tiles"], 2)),),
         *(pair_blocks(x, length), mask, Blocks(packed.inputs, (128, 64)), packed.vectors, plane_blocks(planes, length)),
         **settings,
-        S=ProjectShape(
-            **project_constants(packed, mask, planes, side),
-            counter_offset=packed.vectors.shape[1] - 1,
-            runs=config.runs,
-            staging=min(config.staging, len(planes) // 64),
-        ),
+        S=ResidentProjectShape(**project_constants(stage), runs=config.runs, staging=staging),
         maxnreg=TWO_WARPGROUPS,
     )
 
@@ -85,8 +70,8 @@ def project_worker(arguments, WORKER: gl.constexpr, S: gl.constexpr):
     weights, x_buffers, plane_buffers, barriers, boards = memory
     xs = open_loader(X, x_buffers, barriers.index(WORKER), WORKER, S.x_blocks)
     planes = open_staging(Planes, plane_buffers, WORKER, S.staging, PLANES)
-    queue = TileQueue(Vectors + S.counter_offset, tiles, boards, WORKER)
-    Norm, weights_ready = Vectors + S.norm_offset, barriers.index(2)
+    queue = TileQueue(Vectors + S.counter, tiles, boards, WORKER)
+    Norm, weights_ready = Vectors + (S.halves + S.norm_in), barriers.index(2)
 
     tile = queue.first_tile()
     following = locate(tile, padded_rows, tiles_per_row, 64 * S.runs)
@@ -122,7 +107,7 @@ def project_worker(arguments, WORKER: gl.constexpr, S: gl.constexpr):
                 started = started + (start_linear(z[run], weights, group * S.x_blocks),)
             for run in gl.static_range(S.runs):
                 total = warpgroup_mma_wait((S.runs - 1 - run) * S.x_blocks, deps=[started[run]])
-                Biases = Vectors + S.bias_offset + (S.first_group + group) * 128
+                Biases = Vectors + (S.halves + S.biases) + (S.first_group + group) * 128
                 results = results + (gated_values(total, Biases, masks[run], Planes.dtype, S.has_bias),)
             buffer = planes.buffer(group % S.staging)
             wait_for_staging(S.staging - 1)

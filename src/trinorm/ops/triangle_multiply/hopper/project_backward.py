@@ -1,6 +1,5 @@
 """The first stage's backward on Hopper, for one side. Each tile's input is normalized at the end of the turn before."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -35,15 +34,17 @@ from trinorm.blocks.hopper.sums import new_vector_sums, store_sums
 from trinorm.blocks.hopper.tiles import corner, load_mask, offsets, prefetch_tile, tile_rows
 from trinorm.blocks.triton.tiles import named_strides
 from trinorm.ops.triangle_multiply.hopper.configs import (
+    BackwardShape,
     backward_candidates,
+    backward_constants,
     launch_backward,
     plane_blocks,
 )
 from trinorm.ops.triangle_multiply.hopper.planes import PLANES, through_gate
-from trinorm.ops.triangle_multiply.packing import SIDES, Key, Packed
-from trinorm.ops.triangle_multiply.sums import length_of, parts_of
+from trinorm.ops.triangle_multiply.packing import SIDES, Key
+from trinorm.ops.triangle_multiply.stages import ProjectBackward
+from trinorm.ops.triangle_multiply.sums import parts_of
 from trinorm.runtime.gluon import (
-    Constants,
     barrier,
     fence_async_shared,
     gl,
@@ -54,56 +55,31 @@ from trinorm.runtime.gluon import (
     warpgroup_mma,
     warpgroup_mma_wait,
 )
-from trinorm.runtime.plan.record import Plan, Tensors
+from trinorm.runtime.plan.record import Plan
 from trinorm.tuning.store import configure
 from trinorm.tuning.tunable import Tunable
 
 
 @dataclass(frozen=True)
-class ProjectBackwardShape(Constants):
-    width: int
-    hidden: int
-    has_bias: bool
-    summing: bool
-    sums_length: int
+class ProjectBackwardShape(BackwardShape):
     is_last: bool  # whether dz goes on through the input norm
 
 
 TUNABLE = Tunable("triangle.project_backward_hopper", Key, lambda key, facts: backward_candidates(key.hidden // 16))
 
 
-def launch(
-    plan: Plan,
-    packed: Packed,
-    x: Tensor,
-    mask: Tensor | None,
-    gradient_of: Callable[[str], Tensor],
-    dz: Tensor,
-    residual: Tensor | None,
-    dx: Tensor,
-    totals: Tensors,
-) -> None:
+def launch(plan: Plan, stage: ProjectBackward) -> None:
     """One side at a time, since its weights' gradients fill the registers."""
-    of_maps = {name: total for name, total in totals.items() if not name.startswith("norm_in")}
-    _launch_side(plan, packed, x, mask, gradient_of("left"), "left", dz, None, None, of_maps)
-    _launch_side(plan, packed, x, mask, gradient_of("right"), "right", dz, residual, dx, totals)
+    of_maps = {name: total for name, total in stage.totals.items() if not name.startswith("norm_in")}
+    _launch_side(plan, stage._replace(residual=None, totals=of_maps), "left", None)
+    _launch_side(plan, stage, "right", stage.dx)
 
 
-def _launch_side(
-    plan: Plan,
-    packed: Packed,
-    x: Tensor,
-    mask: Tensor | None,
-    planes: Tensor,
-    side: str,
-    dz: Tensor,
-    residual: Tensor | None,
-    dx: Tensor | None,
-    totals: Tensors,
-) -> None:
+def _launch_side(plan: Plan, stage: ProjectBackward, side: str, dx: Tensor | None) -> None:
+    packed, x, mask, gradient_of, dz, residual, _, totals = stage
+    planes = gradient_of(side)
     width, hidden, parts = packed.width, packed.hidden, parts_of(packed, side, "norm_in")
     x_tiles, dz_tiles = (pair_blocks(pairs, depth=width) for pairs in (x, dz))
-    is_summing = any(name in totals for name in parts)
     launch_backward(
         plan,
         project_backward_hopper_kernel,
@@ -116,7 +92,7 @@ def _launch_side(
         **named_strides("residual", residual),
         side=SIDES[side][0],
         eps=packed.options.eps,
-        S=ProjectBackwardShape(width, hidden, packed.has_bias, is_summing, length_of(parts), dx is not None),
+        S=ProjectBackwardShape(**backward_constants(packed, parts, totals), is_last=dx is not None),
         num_warps=hidden // 16,
     )
 
@@ -144,14 +120,14 @@ def project_backward_hopper_kernel(
     tiles, tiles_per_row, mask_batch, mask_row, mask_column, residual_batch, residual_row, residual_column,
     side, eps, S: gl.constexpr,
 ):  # fmt: skip
-    C: gl.constexpr = S.width
-    H: gl.constexpr = S.hidden
+    C: gl.constexpr = 64 * S.x_blocks
+    H: gl.constexpr = 64 * S.t_blocks
     WARPS: gl.constexpr = gl.num_warps()
     dtype: gl.constexpr = DPlanes.dtype
     mask_strides = mask_batch, mask_row, mask_column
     residual_strides = residual_batch, residual_row, residual_column
     Inputs += side * 2 * H * C
-    Biases = Vectors + 3 * C + 2 * H + side * 2 * H
+    Biases = Vectors + S.biases + side * 2 * H
     x_buffer, upstream_buffer, dz_buffer = new_buffers(X), new_buffers(DPlanes), new_buffers(DZ)
     z_buffers = gl.allocate_shared_memory(dtype, [2, 64, C], SWIZZLED)
     d_value_buffer = gl.allocate_shared_memory(dtype, [H, 64], SWIZZLED)
@@ -169,7 +145,7 @@ def project_backward_hopper_kernel(
     if Mask is not None:
         mask_buffer.store(load_tile_mask(Mask, mask_strides, place, X).to(gl.float32))
     value_weights, gate_weights = load_weights(Inputs, H, C, 64), load_weights(Inputs + 64 * C, H, C, 64)
-    norm = load_norm(Vectors, C, PLAIN)
+    norm = load_norm(Vectors + S.norm_in, C, PLAIN)
     value_sum, gate_sum = new_sum(H, C), new_sum(H, C)
     norm_sums, bias_sums = new_vector_sums(C), new_vector_sums(H)
     # The maps' biases lie as their weights do, and `through_gate` indexes them by channel.

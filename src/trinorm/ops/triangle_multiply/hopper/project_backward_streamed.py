@@ -1,9 +1,6 @@
 """The first stage's backward on Hopper for C = H = 256, for both sides. A worker holds its tile of dz in registers."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-
-from torch import Tensor
 
 from trinorm.blocks.hopper.activations import sigmoid
 from trinorm.blocks.hopper.launching import pair_blocks
@@ -15,7 +12,7 @@ from trinorm.blocks.hopper.scheduler import locate, run_fed_workers, wait_for_ea
 from trinorm.blocks.hopper.staging import open_staging, wait_for_staging
 from trinorm.blocks.hopper.tiles import load_block, load_mask, rows_inside
 from trinorm.blocks.triton.tiles import named_strides
-from trinorm.ops.triangle_multiply.hopper.configs import plane_blocks
+from trinorm.ops.triangle_multiply.hopper.configs import PackedShape, packed_constants, plane_blocks
 from trinorm.ops.triangle_multiply.hopper.planes import PLANES
 from trinorm.ops.triangle_multiply.hopper.streamed_backward import (
     BLOCKS,
@@ -32,11 +29,10 @@ from trinorm.ops.triangle_multiply.hopper.streamed_backward import (
     stream_weights,
     through_gate,
 )
-from trinorm.ops.triangle_multiply.packing import Packed
+from trinorm.ops.triangle_multiply.stages import ProjectBackward
 from trinorm.ops.triangle_multiply.triton.streamed.shares import SIDE_MAPS
 from trinorm.runtime.gluon import (
     Blocks,
-    Constants,
     barrier,
     gl,
     gluon,
@@ -44,31 +40,27 @@ from trinorm.runtime.gluon import (
     warpgroup_mma,
     warpgroup_mma_wait,
 )
-from trinorm.runtime.plan.record import Plan, Tensors
+from trinorm.runtime.plan.record import Plan
 
 
 @dataclass(frozen=True)
-class StreamedProjectBackwardShape(Constants):
-    has_bias: bool
+class StreamedProjectBackwardShape(PackedShape):
     has_mask: bool
     has_residual: bool
     sums_norm: bool
 
 
-def launch(
-    plan: Plan,
-    packed: Packed,
-    x: Tensor,
-    mask: Tensor | None,
-    gradient_of: Callable[[str], Tensor],
-    dz: Tensor,
-    residual: Tensor | None,
-    dx: Tensor,
-    totals: Tensors,
-) -> None:
+def launch(plan: Plan, stage: ProjectBackward) -> None:
+    packed, x, mask, gradient_of, dz, residual, dx, totals = stage
     d_sides = gradient_of("left"), gradient_of("right")
     sweep = Sweep(plan, packed, x, d_sides[0], "norm_in", [packed.width, 4 * packed.hidden], totals)
     pointers = [*map(pair_blocks, (x, dz, dx)), *map(plane_blocks, d_sides), Blocks(packed.inputs, (128, 64))]
+    shape = StreamedProjectBackwardShape(
+        **packed_constants(packed),
+        has_mask=mask is not None,
+        has_residual=residual is not None,
+        sums_norm=sweep.sums_norm,
+    )
     for block, (z, d_maps) in sweep.sums.blocks():
         sweep.launch(
             project_backward_streamed_hopper_kernel,
@@ -78,7 +70,7 @@ def launch(
             **named_strides("factor", mask),
             **named_strides("residual", residual),
             eps=packed.options.eps,
-            S=StreamedProjectBackwardShape(packed.has_bias, mask is not None, residual is not None, sweep.sums_norm),
+            S=shape,
         )
         sweep.sums.add(block, SIDE_MAPS, d_maps, z)
     sweep.write_totals()
@@ -120,6 +112,7 @@ def project_backward_worker(arguments, WORKER: gl.constexpr, S: gl.constexpr):
     dbs = open_loader(DB, upstream_buffers, barriers.index(3 * WORKER + 2), WORKER, 1, PLANES)
     staging = open_staging(DX, staging_buffers, WORKER, 2)
     weights, ring, stride = maps[1], maps[2].for_consumer(), gl.num_programs(0) * 2
+    NormIn = Vectors + S.norm_in
 
     following = locate(first + gl.program_id(0) * 2 + WORKER, padded_rows, tiles_per_row)
     xs.request(following, True)
@@ -139,7 +132,7 @@ def project_backward_worker(arguments, WORKER: gl.constexpr, S: gl.constexpr):
         earlier, dzs = dzs.read(), dzs.next()
         barrier()  # every warp has read what the buffers held
         dzs.request(place, True, 2)
-        normalize_in_place(xs, stats, Vectors, Z, row)
+        normalize_in_place(xs, stats, NormIn, Z, row)
         xs = xs.next()
         dzs.wait()
         earlier, dzs, mask = earlier + dzs.read(), dzs.next(), mask.to(gl.float32)[:, None]
@@ -152,7 +145,7 @@ def project_backward_worker(arguments, WORKER: gl.constexpr, S: gl.constexpr):
             if X.dtype == gl.float16:
                 # A masked pair's gradient can overflow, and then its product with zero is not zero.
                 upstream = gl.where(mask == 0, 0.0, upstream)
-            Biases = Vectors + 5 * WIDTH + group * 128
+            Biases = Vectors + S.biases + group * 128
             value, gate = with_bias(value, Biases, S.has_bias), with_bias(gate, Biases + 64, S.has_bias)
             d_value, d_gate = through_gate(upstream, value, sigmoid(gate), X.dtype)
             channel = group // BLOCKS * WIDTH + group * 64
@@ -162,9 +155,9 @@ def project_backward_worker(arguments, WORKER: gl.constexpr, S: gl.constexpr):
             xs.request(place, group + 1 == 2 * BLOCKS)
             dz, ring = add_transposed(dz, as_operand(side_by_side(d_value, d_gate), X.dtype, BLOCK), weights, ring)
 
-        dz, means = start_norm_backward(dz, xs, stats, Vectors, Shares, staging, S.sums_norm)
+        dz, means = start_norm_backward(dz, xs, stats, NormIn, Shares, staging, S.sums_norm)
         for index in range(BLOCKS):
-            dx, dz = input_gradient(dz[0], means, xs, index, stats, Vectors), rotated(dz)
+            dx, dz = input_gradient(dz[0], means, xs, index, stats, NormIn), rotated(dz)
             if S.has_residual:
                 dx += widen(load_block(Residual, residual_strides, place, inside, index))
             staging = staging.send(place, index * 64, dx)

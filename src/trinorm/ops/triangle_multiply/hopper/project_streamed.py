@@ -7,8 +7,6 @@ slots, once for each round of the two workers.
 
 from dataclasses import dataclass
 
-from torch import Tensor
-
 from trinorm.blocks.hopper.launching import THREE_WARPGROUPS, pair_blocks
 from trinorm.blocks.hopper.layouts import halves, new_buffers, product_layout
 from trinorm.blocks.hopper.linear import stream_matrix, streamed_linear, with_bias
@@ -20,6 +18,7 @@ from trinorm.blocks.hopper.staging import open_staging
 from trinorm.blocks.hopper.tiles import load_mask, rows_inside
 from trinorm.ops.triangle_multiply.hopper.configs import (
     ProjectConfig,
+    ProjectShape,
     operand_size,
     plane_blocks,
     project_constants,
@@ -27,9 +26,10 @@ from trinorm.ops.triangle_multiply.hopper.configs import (
     weight_slots,
 )
 from trinorm.ops.triangle_multiply.hopper.planes import PLANES, gated_values, opening_of
-from trinorm.ops.triangle_multiply.packing import Key, Packed
+from trinorm.ops.triangle_multiply.packing import Key
+from trinorm.ops.triangle_multiply.stages import Project
 from trinorm.runtime.device import DeviceFacts
-from trinorm.runtime.gluon import Blocks, Constants, barrier, gl, gluon, tma_store_wait
+from trinorm.runtime.gluon import Blocks, barrier, gl, gluon, tma_store_wait
 from trinorm.runtime.plan.record import Plan
 from trinorm.runtime.sizes import ceil_div
 from trinorm.tuning.store import configure
@@ -37,18 +37,10 @@ from trinorm.tuning.tunable import Tunable
 
 
 @dataclass(frozen=True)
-class StreamedProjectShape(Constants):
-    x_blocks: int
-    first_group: int
-    groups: int  # of values
+class StreamedProjectShape(ProjectShape):
     first_gate_group: int
     gate_groups: int
-    norm_offset: int  # into the vectors, as is the next
-    bias_offset: int
-    has_bias: bool
-    has_mask: bool
     parts: int  # a tile of x arrives in this many steps
-    staging: int
     slots: int
 
 
@@ -65,11 +57,10 @@ def candidates(key: Key, facts: DeviceFacts) -> list[ProjectConfig]:
 TUNABLE = Tunable("triangle.project_hopper", Key, candidates)
 
 
-def launch(
-    plan: Plan, packed: Packed, x: Tensor, mask: Tensor | None, planes: Tensor, gates: Tensor | None, side: str
-) -> None:
+def launch(plan: Plan, stage: Project) -> None:
+    packed, x, mask, planes, gates, _ = stage
     config = configure(plan, TUNABLE, key := packed.key(x, planes))
-    settings = project_settings(packed, mask, planes, 64)
+    settings = project_settings(stage, 64)
     plan.launch(
         project_streamed_hopper_kernel,
         (min(plan.facts.sm_count, ceil_div(settings["tiles"], 2)),),
@@ -77,7 +68,7 @@ def launch(
         None if gates is None else plane_blocks(gates),
         **settings,
         S=StreamedProjectShape(
-            **project_constants(packed, mask, planes, side),
+            **project_constants(stage),
             first_gate_group=packed.hidden // 32,
             gate_groups=0 if gates is None else ceil_div(packed.gate_width, 128),
             parts=config.parts,
@@ -128,7 +119,7 @@ def project_worker(arguments, WORKER: gl.constexpr, S: gl.constexpr):
             request_part(xs, place, part, True)
         xs.wait()
         # Padding must become zero, and with eps = 0 its empty rows would become NaN.
-        Norm, row_eps = Vectors + S.norm_offset, gl.where(inside, eps, 1.0)
+        Norm, row_eps = Vectors + (S.halves + S.norm_in), gl.where(inside, eps, 1.0)
         if S.x_blocks <= 4:
             z = normalize(x + xs.read(), Norm, row_eps, Planes.dtype, PRODUCT)
         else:
@@ -139,7 +130,7 @@ def project_worker(arguments, WORKER: gl.constexpr, S: gl.constexpr):
 
         for group in range(S.groups):
             total, ring = streamed_linear(z, weights, ring)
-            Biases = Vectors + S.bias_offset + (S.first_group + group) * 128
+            Biases = Vectors + (S.halves + S.biases) + (S.first_group + group) * 128
             planes = planes.send(place, group * 64, gated_values(total, Biases, mask, Planes.dtype, S.has_bias))
         if S.gate_groups > 0:
             for group in range(S.gate_groups):
@@ -147,7 +138,7 @@ def project_worker(arguments, WORKER: gl.constexpr, S: gl.constexpr):
                 gates = halves(total)
                 for half in gl.static_range(2):
                     channel = group * 128 + half * 64
-                    Biases = Vectors + S.bias_offset + S.first_gate_group * 128 + channel
+                    Biases = Vectors + (S.halves + S.gate_bias) + channel
                     gate = opening_of(with_bias(gates[half], Biases, S.has_bias), Planes.dtype)
                     planes = planes.to(Gates).send(place, channel, gate).to(Planes)
     tma_store_wait(0)

@@ -2,13 +2,13 @@
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from trinorm.blocks.triton.linear import add_linear, sigmoid, start_sum, to_operand
 from trinorm.blocks.triton.norm import affine, normalize_whole, standardize
 from trinorm.blocks.triton.tiles import load_channels, locate, named_strides, scale_settings, scaled, store_channels
-from trinorm.ops.triangle_multiply.packing import Key, Packed
-from trinorm.ops.triangle_multiply.triton.tiles import find_vectors, forward_candidates, stage_settings
+from trinorm.ops.triangle_multiply.packing import Key
+from trinorm.ops.triangle_multiply.stages import Finish
+from trinorm.ops.triangle_multiply.triton.tiles import forward_candidates, stage_settings
 from trinorm.runtime.plan.record import Plan
 from trinorm.runtime.sizes import ceil_div
 from trinorm.tuning.store import configure
@@ -17,23 +17,14 @@ from trinorm.tuning.tunable import Tunable
 TUNABLE = Tunable("triangle.finish", Key, forward_candidates)
 
 
-def launch(
-    plan: Plan,
-    packed: Packed,
-    x: Tensor,
-    t: Tensor,
-    gates: Tensor | None,
-    scale: Tensor | None,
-    y: Tensor,
-    factor: float,
-    spends_t: bool,
-) -> None:
+def launch(plan: Plan, stage: Finish) -> None:
+    packed, x, t, _, scale, y, factor, _ = stage
     config, options = configure(plan, TUNABLE, packed.key(x, y)), packed.options
     batch, rows, columns, _ = x.shape
     plan.launch(
         finish_kernel,
         (batch * rows * ceil_div(columns, config.pairs),),
-        *(x, t, packed.inputs, packed.output, packed.vectors, scale, y),
+        *(x, t, packed.inputs, packed.output, *packed.split_vectors(), scale, y),
         **stage_settings(packed, plan.facts, config, x, t),
         **named_strides("y", y),
         **scale_settings(scale),
@@ -53,7 +44,7 @@ def output_gate(
 
 @triton.jit(do_not_specialize=["rows", "columns", "scale_batch", "scale_row"])
 def finish_kernel(
-    X, T, Inputs, Output, Vectors, Scale, Y,
+    X, T, Inputs, Output, NormIn, NormOut, OutBias, Biases, Scale, Y,
     rows, columns, padded_rows, padded_columns, plane_size,
     x_batch, x_row, x_column, y_batch, y_row, y_column, scale_batch, scale_row, scale_column, eps, t_eps,
     C: tl.constexpr, H: tl.constexpr, PADDED_C: tl.constexpr, PADDED_H: tl.constexpr,
@@ -61,7 +52,6 @@ def finish_kernel(
     FAST_SIGMOID: tl.constexpr, BLOCK_PAIRS: tl.constexpr, BLOCK_OUT: tl.constexpr, SCALE_STEP: tl.constexpr,
 ):  # fmt: skip
     dtype: tl.constexpr = T.dtype.element_ty
-    NormIn, NormOut, OutBias, Biases = find_vectors(Vectors, PADDED_C, PADDED_H)
     batch, row, column = locate(tl.program_id(0), rows, columns, BLOCK_PAIRS)
     # Planes are read up to their padded length, which keeps the loads 16 bytes wide.
     inside, stored = column < columns, column < padded_columns

@@ -2,11 +2,11 @@
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from trinorm.blocks.triton.linear import load_map, sigmoid
 from trinorm.blocks.triton.tiles import load_channels, named_strides, scale_settings, scaled, store_channels
-from trinorm.ops.triangle_multiply.packing import Key, Packed
+from trinorm.ops.triangle_multiply.packing import Key
+from trinorm.ops.triangle_multiply.stages import FinishBackward
 from trinorm.ops.triangle_multiply.sums import parts_of
 from trinorm.ops.triangle_multiply.triton.resident import (
     apply_map,
@@ -19,38 +19,29 @@ from trinorm.ops.triangle_multiply.triton.resident import (
 from trinorm.ops.triangle_multiply.triton.streamed.norm_backward import output_norm_backward
 from trinorm.ops.triangle_multiply.triton.streamed.normalize import make_operand
 from trinorm.ops.triangle_multiply.triton.streamed.slots import Block, planes
-from trinorm.ops.triangle_multiply.triton.tiles import find_vectors, through_gate
-from trinorm.runtime.plan.record import Plan, Tensors
+from trinorm.ops.triangle_multiply.triton.tiles import through_gate
+from trinorm.runtime.plan.record import Plan
 from trinorm.tuning.store import configure
 from trinorm.tuning.tunable import Tunable
 
 TUNABLE = Tunable("triangle.finish_backward", Key, candidates)
 
 
-def launch(
-    plan: Plan,
-    packed: Packed,
-    x: Tensor,
-    t: Tensor,
-    dy: Tensor,
-    scale: Tensor | None,
-    dt: Tensor,
-    dz: Tensor,
-    factor: float,
-    totals: Tensors,
-) -> None:
+def launch(plan: Plan, stage: FinishBackward) -> None:
+    packed, x, t, dy, scale, dt, dz, factor, totals = stage
     config, parts = configure(plan, TUNABLE, packed.key(x, t)), parts_of(packed, "out")
     whole, t_eps = Block.of_all(plan, packed.options.arithmetic, x, t), packed.options.eps * factor**2
     # `dt` holds the normalized product, then its gradient, and then the product's.
     make_operand(whole, planes(t), dt, norm=packed.split_vectors()[1], eps=t_eps)
-    pointers, settings = (packed.output, dy, scale, dz), named_strides("dy", dy) | scale_settings(scale)
+    pointers = packed.output, packed.split_vectors()[2], dy, scale, dz
+    settings = named_strides("dy", dy) | scale_settings(scale)
     launch_resident(plan, packed, finish_backward_kernel, config, x, dt, pointers, parts, totals, **settings)
     output_norm_backward(whole, packed, t, dt, factor, totals)
 
 
 @triton.jit(do_not_specialize=["tiles", "rows", "columns", "scale_batch", "scale_row"])
 def finish_backward_kernel(
-    Z, U, Inputs, Vectors, Output, DY, Scale, DZ, Sums,
+    Z, U, Inputs, Biases, Output, OutBias, DY, Scale, DZ, Sums,
     tiles, rows, columns, padded_rows, padded_columns, plane_size,
     dy_batch, dy_row, dy_column, scale_batch, scale_row, scale_column,
     C: tl.constexpr, H: tl.constexpr, PADDED_C: tl.constexpr, PADDED_H: tl.constexpr, SUMS_LENGTH: tl.constexpr,
@@ -58,7 +49,6 @@ def finish_backward_kernel(
     BLOCK_PAIRS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     dtype: tl.constexpr = U.dtype.element_ty
-    _, _, OutBias, Biases = find_vectors(Vectors, PADDED_C, PADDED_H)
     channel, unit = tl.arange(0, PADDED_C), tl.arange(0, PADDED_H)
     out_weights, gate_weights = load_map(Output, channel, PADDED_H), load_map(Inputs, 4 * PADDED_H + channel, PADDED_C)
     out_sum, gate_sum = tl.zeros([PADDED_C, PADDED_H], tl.float32), tl.zeros([PADDED_C, PADDED_C], tl.float32)

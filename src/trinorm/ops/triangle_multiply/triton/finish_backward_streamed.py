@@ -1,8 +1,6 @@
 """The last stage's backward, portable, for any widths and arithmetic. Each product is a kernel of its own."""
 
-from torch import Tensor
-
-from trinorm.ops.triangle_multiply.packing import Packed
+from trinorm.ops.triangle_multiply.stages import FinishBackward
 from trinorm.ops.triangle_multiply.triton.streamed.gate import gate_backward
 from trinorm.ops.triangle_multiply.triton.streamed.linear import linear_backward
 from trinorm.ops.triangle_multiply.triton.streamed.maps import Map, output_gate
@@ -10,21 +8,11 @@ from trinorm.ops.triangle_multiply.triton.streamed.norm_backward import output_n
 from trinorm.ops.triangle_multiply.triton.streamed.normalize import make_operand
 from trinorm.ops.triangle_multiply.triton.streamed.shares import Sums
 from trinorm.ops.triangle_multiply.triton.streamed.slots import Block, pairs, planes
-from trinorm.runtime.plan.record import Plan, Tensors
+from trinorm.runtime.plan.record import Plan
 
 
-def launch(
-    plan: Plan,
-    packed: Packed,
-    x: Tensor,
-    t: Tensor,
-    dy: Tensor,
-    scale: Tensor | None,
-    dt: Tensor,
-    dz: Tensor,
-    factor: float,
-    totals: Tensors,
-) -> None:
+def launch(plan: Plan, stage: FinishBackward) -> None:
+    packed, x, t, dy, scale, dt, dz, factor, totals = stage
     (width, hidden, gates), options = packed.padded, packed.options
     norm_in, norm_out, out_bias, _ = packed.split_vectors()
     transposed_out, transposed_gate = plan.copy(packed.output.T), plan.copy(packed.inputs[4 * hidden :].T)

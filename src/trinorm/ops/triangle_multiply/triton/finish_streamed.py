@@ -1,8 +1,6 @@
 """The last stage, portable, for widths above 128. The norms are kernels of their own, and the gate comes from x."""
 
-from torch import Tensor
-
-from trinorm.ops.triangle_multiply.packing import Packed
+from trinorm.ops.triangle_multiply.stages import Finish
 from trinorm.ops.triangle_multiply.triton.streamed.gated import gated
 from trinorm.ops.triangle_multiply.triton.streamed.maps import Map, output_gate
 from trinorm.ops.triangle_multiply.triton.streamed.normalize import make_operand
@@ -10,17 +8,8 @@ from trinorm.ops.triangle_multiply.triton.streamed.slots import Block, pairs, pl
 from trinorm.runtime.plan.record import Plan
 
 
-def launch(
-    plan: Plan,
-    packed: Packed,
-    x: Tensor,
-    t: Tensor,
-    gates: Tensor | None,
-    scale: Tensor | None,
-    y: Tensor,
-    factor: float,
-    spends_t: bool,
-) -> None:
+def launch(plan: Plan, stage: Finish) -> None:
+    packed, x, t, _, scale, y, factor, _ = stage
     options, (norm_in, norm_out, out_bias, _) = packed.options, packed.split_vectors()
     addend = pairs(x) if options.add_input else None
     for block, (z, u) in Block.of_all(plan, options.arithmetic, x, t).with_operands(packed.padded[:2]):

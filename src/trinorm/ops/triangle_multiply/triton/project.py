@@ -2,15 +2,14 @@
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from trinorm.blocks.triton.linear import add_linear, sigmoid, start_sum, to_operand
 from trinorm.blocks.triton.norm import normalize_whole
 from trinorm.blocks.triton.tiles import locate, named_strides, store_channels
-from trinorm.ops.triangle_multiply.packing import SIDES, Key, Packed
+from trinorm.ops.triangle_multiply.packing import SIDES, Key
+from trinorm.ops.triangle_multiply.stages import Project
 from trinorm.ops.triangle_multiply.triton.tiles import (
     Config,
-    find_vectors,
     forward_candidates,
     stage_settings,
     value_row,
@@ -31,15 +30,14 @@ def candidates(key: Key, facts: DeviceFacts) -> list[Config]:
 TUNABLE = Tunable("triangle.project", Key, candidates)
 
 
-def launch(
-    plan: Plan, packed: Packed, x: Tensor, mask: Tensor | None, planes: Tensor, gates: Tensor | None, side: str
-) -> None:
+def launch(plan: Plan, stage: Project) -> None:
+    packed, x, mask, planes, _, side = stage
     config = configure(plan, TUNABLE, packed.key(x, planes))
-    _, batch, rows, columns = planes.shape
+    (_, batch, rows, columns), (norm_in, _, _, biases) = planes.shape, packed.split_vectors()
     plan.launch(
         project_kernel,
         (batch * rows * ceil_div(columns, config.pairs),),
-        *(x, mask, packed.inputs, packed.vectors, planes),
+        *(x, mask, packed.inputs, norm_in, biases, planes),
         **stage_settings(packed, plan.facts, config, x, planes),
         **named_strides("mask", mask),
         FIRST_SIDE=SIDES[side][0],
@@ -49,7 +47,7 @@ def launch(
 
 @triton.jit(do_not_specialize=["rows", "columns", "mask_batch", "mask_row", "mask_column"])
 def project_kernel(
-    X, Mask, Inputs, Vectors, Planes,
+    X, Mask, Inputs, NormIn, Biases, Planes,
     rows, columns, padded_rows, padded_columns, plane_size,
     x_batch, x_row, x_column, mask_batch, mask_row, mask_column, eps,
     C: tl.constexpr, H: tl.constexpr, PADDED_C: tl.constexpr, PADDED_H: tl.constexpr,
@@ -57,7 +55,6 @@ def project_kernel(
     FAST_SIGMOID: tl.constexpr, BLOCK_PAIRS: tl.constexpr, BLOCK_OUT: tl.constexpr,
 ):  # fmt: skip
     dtype: tl.constexpr = Planes.dtype.element_ty
-    NormIn, _, _, Biases = find_vectors(Vectors, PADDED_C, PADDED_H)
     batch, row, column = locate(tl.program_id(0), padded_rows, padded_columns, BLOCK_PAIRS)
     inside, stored = column < columns, column < padded_columns
     position = ((batch * padded_rows + row) * padded_columns + column)[:, None]

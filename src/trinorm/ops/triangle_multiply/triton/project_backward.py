@@ -1,7 +1,5 @@
 """The first stage's backward, portable, for widths up to 128 in 16-bit arithmetic."""
 
-from collections.abc import Callable
-
 import torch
 import triton
 import triton.language as tl
@@ -9,7 +7,8 @@ from torch import Tensor
 
 from trinorm.blocks.triton.linear import load_map, sigmoid
 from trinorm.blocks.triton.tiles import load_channels, store_channels
-from trinorm.ops.triangle_multiply.packing import Key, Packed
+from trinorm.ops.triangle_multiply.packing import Key
+from trinorm.ops.triangle_multiply.stages import ProjectBackward
 from trinorm.ops.triangle_multiply.sums import parts_of
 from trinorm.ops.triangle_multiply.triton.resident import (
     apply_map,
@@ -21,26 +20,17 @@ from trinorm.ops.triangle_multiply.triton.resident import (
 )
 from trinorm.ops.triangle_multiply.triton.streamed.norm_backward import input_norm_backward
 from trinorm.ops.triangle_multiply.triton.streamed.slots import Block
-from trinorm.ops.triangle_multiply.triton.tiles import find_vectors, masked, through_gate, value_row
-from trinorm.runtime.plan.record import Plan, Tensors
+from trinorm.ops.triangle_multiply.triton.tiles import masked, through_gate, value_row
+from trinorm.runtime.plan.record import Plan
 from trinorm.tuning.store import configure
 from trinorm.tuning.tunable import Tunable
 
 TUNABLE = Tunable("triangle.project_backward", Key, candidates)
 
 
-def launch(
-    plan: Plan,
-    packed: Packed,
-    x: Tensor,
-    mask: Tensor | None,
-    gradient_of: Callable[[str], Tensor],
-    dz: Tensor,
-    residual: Tensor | None,
-    dx: Tensor,
-    totals: Tensors,
-) -> None:
+def launch(plan: Plan, stage: ProjectBackward) -> None:
     """One side at a time, since its weights' gradients fill the registers."""
+    packed, x, mask, gradient_of, dz, residual, dx, totals = stage
     for number, side in enumerate(("left", "right")):
         planes, parts = gradient_of(side), parts_of(packed, side)
         if number == 0 and mask is not None:
@@ -61,12 +51,11 @@ def _as_plane(plan: Plan, mask: Tensor, like: Tensor) -> Tensor:
 
 @triton.jit(do_not_specialize=["tiles", "rows", "columns", "side"])
 def project_backward_kernel(
-    Z, DPlanes, Inputs, Vectors, Mask, DZ, Sums, tiles, rows, columns, padded_rows, padded_columns, plane_size, side,
+    Z, DPlanes, Inputs, Biases, Mask, DZ, Sums, tiles, rows, columns, padded_rows, padded_columns, plane_size, side,
     C: tl.constexpr, H: tl.constexpr, PADDED_C: tl.constexpr, PADDED_H: tl.constexpr, SUMS_LENGTH: tl.constexpr,
     HAS_BIAS: tl.constexpr, FAST_SIGMOID: tl.constexpr, BLOCK_PAIRS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     dtype: tl.constexpr = DPlanes.dtype.element_ty
-    _, _, _, Biases = find_vectors(Vectors, PADDED_C, PADDED_H)
     channel, unit = tl.arange(0, PADDED_C), tl.arange(0, PADDED_H)
     map_row = value_row(side, unit, PADDED_H)
     value_weights, gate_weights = load_map(Inputs, map_row, PADDED_C), load_map(Inputs, map_row + 64, PADDED_C)

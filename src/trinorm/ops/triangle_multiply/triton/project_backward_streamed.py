@@ -1,10 +1,6 @@
 """The first stage's backward, portable, for any widths and arithmetic. Each product is a kernel of its own."""
 
-from collections.abc import Callable
-
-from torch import Tensor
-
-from trinorm.ops.triangle_multiply.packing import Packed
+from trinorm.ops.triangle_multiply.stages import ProjectBackward
 from trinorm.ops.triangle_multiply.triton.streamed.gate import gate_backward
 from trinorm.ops.triangle_multiply.triton.streamed.linear import linear_backward
 from trinorm.ops.triangle_multiply.triton.streamed.maps import side_maps
@@ -12,20 +8,11 @@ from trinorm.ops.triangle_multiply.triton.streamed.norm_backward import input_no
 from trinorm.ops.triangle_multiply.triton.streamed.normalize import make_operand
 from trinorm.ops.triangle_multiply.triton.streamed.shares import SIDE_MAPS, Sums
 from trinorm.ops.triangle_multiply.triton.streamed.slots import Block, pairs, planes
-from trinorm.runtime.plan.record import Plan, Tensors
+from trinorm.runtime.plan.record import Plan
 
 
-def launch(
-    plan: Plan,
-    packed: Packed,
-    x: Tensor,
-    mask: Tensor | None,
-    gradient_of: Callable[[str], Tensor],
-    dz: Tensor,
-    residual: Tensor | None,
-    dx: Tensor,
-    totals: Tensors,
-) -> None:
+def launch(plan: Plan, stage: ProjectBackward) -> None:
+    packed, x, mask, gradient_of, dz, residual, dx, totals = stage
     d_sides = gradient_of("left"), gradient_of("right")
     (width, hidden, _), eps = packed.padded, packed.options.eps
     # Its columns are in the order of SIDE_MAPS.

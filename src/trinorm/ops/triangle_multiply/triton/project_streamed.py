@@ -1,8 +1,7 @@
 """The first stage, portable, for widths above 128. The norm and each side are kernels of their own."""
 
-from torch import Tensor
-
-from trinorm.ops.triangle_multiply.packing import SIDES, Packed
+from trinorm.ops.triangle_multiply.packing import SIDES
+from trinorm.ops.triangle_multiply.stages import Project
 from trinorm.ops.triangle_multiply.triton.streamed import slots
 from trinorm.ops.triangle_multiply.triton.streamed.gated import gated
 from trinorm.ops.triangle_multiply.triton.streamed.maps import output_gate, side_maps
@@ -10,9 +9,8 @@ from trinorm.ops.triangle_multiply.triton.streamed.normalize import make_operand
 from trinorm.runtime.plan.record import Plan
 
 
-def launch(
-    plan: Plan, packed: Packed, x: Tensor, mask: Tensor | None, planes: Tensor, gates: Tensor | None, side: str
-) -> None:
+def launch(plan: Plan, stage: Project) -> None:
+    packed, x, mask, planes, gates, side = stage
     whole, (first, count) = slots.Block.of_all(plan, packed.options.arithmetic, x, planes), SIDES[side]
     for block, (z,) in whole.with_operands(packed.padded[:1]):
         make_operand(block, slots.pairs(x), z, norm=packed.split_vectors()[0], eps=packed.options.eps)

@@ -57,7 +57,7 @@ def launch_resident(
     # For Ampere, the assembler would otherwise spill about four times as much.
     settings |= {"maxnreg": 255} if plan.facts.has_ampere_products else {}
     z = _normalized_input(plan, packed, x, planes)
-    plan.launch(kernel, (programs,), z, planes, packed.inputs, packed.vectors, *pointers, sums, **settings)
+    plan.launch(kernel, (programs,), z, planes, packed.inputs, packed.split_vectors()[3], *pointers, sums, **settings)
     if sums is not None:
         add_up(plan, split(sums, parts), totals)
 

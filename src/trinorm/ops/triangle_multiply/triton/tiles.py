@@ -65,14 +65,6 @@ def stage_settings(packed: Packed, facts: DeviceFacts, config: Config, x: Tensor
 
 
 @triton.jit
-def find_vectors(Vectors, PADDED_C: tl.constexpr, PADDED_H: tl.constexpr):
-    """The input norm, the output norm (each a weight, then a bias), the output's bias and the input maps' biases."""
-    NormOut = Vectors + 2 * PADDED_C
-    OutBias = NormOut + 2 * PADDED_H
-    return Vectors, NormOut, OutBias, OutBias + PADDED_C
-
-
-@triton.jit
 def value_row(side, channel, PADDED_H: tl.constexpr):
     """Where a channel of `left` (side 0) or `right` (side 1) lies in the packed input maps. Its gate is 64 further."""
     return side * 2 * PADDED_H + channel // 64 * 128 + channel % 64
