@@ -15,9 +15,10 @@ from trinorm.bench.case import Call, Case, Contest, Draw, Scale, Suite, relative
 from trinorm.bench.report import Row
 from trinorm.bench.suites.update_case import Update
 from trinorm.bench.suites.update_definition import exact_entries, sampled_lines
+from trinorm.ops.sharding.ranks import Ranks, shard_sizes
 from trinorm.ops.triangle_multiply.api import TRIANGLE_MULTIPLY
 from trinorm.ops.triangle_multiply.options import Options
-from trinorm.ops.triangle_multiply.sharded.exchange import Exchange, Ranks
+from trinorm.ops.triangle_multiply.sharded.exchange import Exchange
 from trinorm.ops.triangle_multiply.sharded.share import Share
 
 _RANKS = (2, 4, 8)
@@ -26,8 +27,8 @@ _RANKS = (2, 4, 8)
 class _MirroredRanks(Ranks):
     """The first of `count` ranks that are all alike. Like NCCL, it moves data on a stream of its own."""
 
-    def __init__(self, count: int, device: torch.device) -> None:
-        self.rank, self.count = 0, count
+    def __init__(self, length: int, count: int, device: torch.device) -> None:
+        self.rank, self.rows = 0, shard_sizes(length, count)
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
     def start_all_to_all(self, received: Tensor, sent: Tensor, received_sizes: list[int], sent_sizes: list[int]) -> Any:
@@ -42,9 +43,9 @@ class _MirroredRanks(Ranks):
 
 
 def _contest(update: Update, count: int, device: torch.device) -> Contest:
-    ranks, rows = _MirroredRanks(count, device), update.length // count
+    ranks, rows = _MirroredRanks(update.length, count, device), update.length // count
     tile, weights, mask_tile = Update(rows, update.channels, update.hidden)._inputs(Draw(device))
-    groups = Exchange(ranks, update.length, update.hidden, tile.dtype, device).groups
+    groups = Exchange(ranks, update.hidden, tile.dtype, device).groups
     channels = torch.arange(update.hidden, device=device)
     first_ranks = torch.cat([channels[group.matrices].view(count, -1)[0].repeat(count) for group in groups])
     weights = {name: w[first_ranks] if name.startswith(("left", "right")) else w for name, w in weights.items()}

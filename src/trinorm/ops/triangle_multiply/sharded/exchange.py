@@ -12,10 +12,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from trinorm.ops.sharding import shard_sizes
+from trinorm.ops.sharding.ranks import Ranks, shard_sizes
 from trinorm.ops.triangle_multiply.planes import LENGTH_MULTIPLE
 from trinorm.runtime.sizes import round_up
 
@@ -25,20 +24,6 @@ MESSAGE_BYTES = 32 << 20
 _FEWEST_GROUPS = 10
 # One group travels while another is multiplied.
 _SLOTS = 2
-
-
-class Ranks:
-    """This process's place in a process group, and all that it asks of the group."""
-
-    def __init__(self, group: Any) -> None:
-        self._group = group
-        self.rank, self.count = dist.get_rank(group), dist.get_world_size(group)
-
-    def start_all_to_all(self, received: Tensor, sent: Tensor, received_sizes: list[int], sent_sizes: list[int]) -> Any:
-        return dist.all_to_all_single(received, sent, received_sizes, sent_sizes, group=self._group, async_op=True)
-
-    def add_up(self, tensor: Tensor) -> None:
-        dist.all_reduce(tensor, group=self._group)
 
 
 class _Group(NamedTuple):
@@ -52,21 +37,21 @@ class _Group(NamedTuple):
 class Exchange:
     """The schedule. It depends on the whole problem alone, so all ranks start the same collectives in turn."""
 
-    def __init__(self, ranks: Ranks, length: int, matrices: int, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(self, ranks: Ranks, matrices: int, dtype: torch.dtype, device: torch.device) -> None:
+        length, peers = sum(ranks.rows), len(ranks.rows)
         self.ranks, self.length, self.dtype, self.device = ranks, length, dtype, device
         self.columns = round_up(length, LENGTH_MULTIPLE)
-        self.rows = shard_sizes(length, ranks.count)
         fitting = MESSAGE_BYTES // max(self.columns**2 * dtype.itemsize, 1)
         # How many matrices each rank takes of a full group.
-        self.depth = max(min(fitting, matrices // (_FEWEST_GROUPS * ranks.count)), 1)
+        self.depth = max(min(fitting, matrices // (_FEWEST_GROUPS * peers)), 1)
         self.groups: list[_Group] = []
         self.own_count = 0
-        step = self.depth * ranks.count
+        step = self.depth * peers
         for index, start in enumerate(range(0, matrices if length else 0, step)):
-            counts = shard_sizes(min(step, matrices - start), ranks.count)
+            counts = shard_sizes(min(step, matrices - start), peers)
             own = counts[ranks.rank]
-            by_rows = [count * self.rows[ranks.rank] * self.columns for count in counts]
-            by_channels = [own * rows * self.columns for rows in self.rows]
+            by_rows = [count * ranks.rows[ranks.rank] * self.columns for count in counts]
+            by_channels = [own * rows * self.columns for rows in ranks.rows]
             place = slice(self.own_count, self.own_count + own)
             self.groups.append(_Group(index % _SLOTS, slice(start, start + step), place, by_rows, by_channels))
             self.own_count += own
@@ -163,7 +148,7 @@ class _Lane:
             return
         # Torch copies strided tensors an element at a time, so the widest elements are the fastest.
         matrices, message = self._matrices(group)[:, 0].view(torch.int64), self._message(group).view(torch.int64)
-        length, rows, columns = self._exchange.length, self._exchange.rows[0], matrices.shape[-1]
+        length, rows, columns = self._exchange.length, self._exchange.ranks.rows[0], matrices.shape[-1]
         shards, rest = divmod(length, rows)
         full, last = message.split([shards * count * rows * columns, count * rest * columns])
         ordered = matrices[:, : length - rest].unflatten(1, (shards, rows)).transpose(0, 1)

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trinorm.ops.sharding.ranks import Ranks
 from trinorm.ops.triangle_multiply.options import Options
 from trinorm.ops.triangle_multiply.planes import WIDEST_RECOMPUTED_GATE, backward_factors, forward_factors
 from trinorm.ops.triangle_multiply.sharded import torch_steps
-from trinorm.ops.triangle_multiply.sharded.exchange import Exchange, Ranks
+from trinorm.ops.triangle_multiply.sharded.exchange import Exchange
 from trinorm.ops.triangle_multiply.sharded.torch_steps import Step
 from trinorm.runtime.device import device_facts
 from trinorm.runtime.operation import Operation
@@ -31,7 +32,7 @@ class Share:
         self._operation, self._ranks, self._inputs, self._options = operation, ranks, inputs, options
         self._x = x = inputs["x"]
         self._hidden, self._batch, self._has_rows = len(inputs["left_weight"]), math.prod(x.shape[:-3]), x.numel() > 0
-        self.exchange = Exchange(ranks, x.shape[-2], self._hidden * self._batch, options.dtype, x.device)
+        self.exchange = Exchange(ranks, self._hidden * self._batch, options.dtype, x.device)
         self._factor = options.product_scale(x.shape[-2])
 
     def forward(self, inplace: bool = False, kept: list[Tensor] | None = None) -> Tensor:

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from trinorm.ops.sharding import check_placements, local_inputs, placed_like
+from trinorm.ops.sharding.placements import check_call, local_inputs, overwritten, placed_like
+from trinorm.ops.sharding.ranks import Ranks
 from trinorm.ops.triangle_multiply.options import Options
-from trinorm.ops.triangle_multiply.sharded.exchange import Ranks
 from trinorm.ops.triangle_multiply.sharded.share import Share
 from trinorm.ops.triangle_multiply.weights import NAMES
 from trinorm.runtime.arithmetic import resolved
@@ -17,25 +17,19 @@ from trinorm.runtime.operation import Operation
 from trinorm.runtime.plan.record import Tensors
 from trinorm.runtime.torch.dtensors import local_part
 from trinorm.runtime.torch.overlap import check_writable
-from trinorm.runtime.torch.tracing import needs_reference
 
 
 # The order of the collectives and the reuse of their buffers are not the compiler's to change.
 @torch.compiler.disable
 def update(operation: Operation, inputs: Tensors, options: Options, inplace: bool) -> Any:
-    check_placements(inputs)
-    if needs_reference(inputs.values()):
-        raise RuntimeError("the sharded update cannot run under torch.func, forward-mode derivatives or jit.trace")
+    check_call("update", inputs, inplace)
     x = inputs["x"]
     options = resolved(options, x.device)
     if inplace:
-        # The strides of the whole come first, because a rank without rows would find nothing wrong with its own.
-        check_writable("x", x, {})
         check_writable("x", local_part(x), {name: local_part(inputs[name]) for name in NAMES})
         with torch.no_grad():
             _share(operation, inputs, options).forward(inplace=True)
-        torch.autograd.graph.increment_version((x, local_part(x)))
-        return x
+        return overwritten(x)
     if torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in inputs.values()):
         return _Update.apply(operation, options, *inputs.values())
     with torch.no_grad():
@@ -68,4 +62,5 @@ class _Update(torch.autograd.Function):
 
 
 def _share(operation: Operation, inputs: Tensors, options: Options) -> Share:
-    return Share(operation, Ranks(inputs["x"].device_mesh.get_group()), local_inputs(inputs), options)
+    ranks = Ranks(inputs["x"])
+    return Share(operation, ranks, local_inputs(inputs, ranks), options)

@@ -1,4 +1,4 @@
-"""Pair tensors whose rows are sharded over a one-dimensional mesh. Import it only once a DTensor has been seen."""
+"""Between a sharded call's DTensors and this rank's part of them."""
 
 from typing import Any
 
@@ -7,21 +7,50 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
+from trinorm.ops.sharding.ranks import Ranks, shard_sizes
 from trinorm.runtime.plan.record import Tensors
-from trinorm.runtime.sizes import ceil_div
 from trinorm.runtime.torch.dtensors import check_mesh, check_replicated, from_dense_part, local_part
+from trinorm.runtime.torch.overlap import check_writable
+from trinorm.runtime.torch.tracing import needs_reference
 
 # The inputs besides x that have rows, and in which dimension. All others are weights.
 _ROWS = {"mask": -2, "update_scale": -3}
 
 
-def shard_sizes(size: int, ranks: int) -> list[int]:
-    """As DTensor cuts a dimension: full shards, then what remains, then empty ones."""
-    full = ceil_div(size, ranks)
-    return [max(min(full, size - rank * full), 0) for rank in range(ranks)]
+def check_call(name: str, inputs: Tensors, inplace: bool) -> None:
+    _check_placements(inputs)
+    if needs_reference(inputs.values()):
+        raise RuntimeError(f"the sharded {name} cannot run under torch.func, forward-mode derivatives or jit.trace")
+    if inplace:
+        # The strides of the whole, because a rank without rows would find nothing wrong with its own.
+        check_writable("x", inputs["x"], {})
 
 
-def check_placements(inputs: Tensors) -> None:
+def overwritten(x: DTensor) -> DTensor:
+    """Let autograd see that this rank's rows have changed."""
+    torch.autograd.graph.increment_version((x, local_part(x)))
+    return x
+
+
+def local_inputs(inputs: Tensors, ranks: Ranks) -> dict[str, Any]:
+    """This rank's rows of x and of what goes with them, and its weights, with no gradient."""
+    local, sizes, rank = {name: local_part(tensor) for name, tensor in inputs.items()}, ranks.rows, ranks.rank
+    for name, dim in _ROWS.items():
+        whole = inputs.get(name)
+        if whole is None or (isinstance(whole, DTensor) and whole.placements[0].is_shard()):
+            continue
+        if whole.dim() >= -dim and whole.shape[dim] == sum(sizes):
+            local[name] = local[name].narrow(dim, sum(sizes[:rank]), sizes[rank])
+    return local
+
+
+def placed_like(tensor: Tensor, local: Tensor) -> Tensor:
+    if not isinstance(tensor, DTensor):
+        return local
+    return from_dense_part(local, tensor.device_mesh, tensor.placements, tensor.shape)
+
+
+def _check_placements(inputs: Tensors) -> None:
     """But for the last, these checks read only what is the same on every rank, so all ranks raise alike."""
     x = inputs["x"]
     if not isinstance(x, DTensor):
@@ -47,25 +76,6 @@ def check_placements(inputs: Tensors) -> None:
     for name, tensor in inputs.items():
         if isinstance(tensor, DTensor):
             _check_local_shape(name, tensor)
-
-
-def local_inputs(inputs: Tensors) -> dict[str, Any]:
-    """This rank's rows of x and of what goes with them, and its weights, with no gradient."""
-    local, mesh = {name: local_part(tensor) for name, tensor in inputs.items()}, inputs["x"].device_mesh
-    sizes, rank = shard_sizes(inputs["x"].shape[-3], mesh.size()), mesh.get_local_rank()
-    for name, dim in _ROWS.items():
-        whole = inputs.get(name)
-        if whole is None or (isinstance(whole, DTensor) and whole.placements[0].is_shard()):
-            continue
-        if whole.dim() >= -dim and whole.shape[dim] == sum(sizes):
-            local[name] = local[name].narrow(dim, sum(sizes[:rank]), sizes[rank])
-    return local
-
-
-def placed_like(tensor: Tensor, local: Tensor) -> Tensor:
-    if not isinstance(tensor, DTensor):
-        return local
-    return from_dense_part(local, tensor.device_mesh, tensor.placements, tensor.shape)
 
 
 def _check_factor(name: str, factor: Tensor, x: DTensor) -> None:
