@@ -29,6 +29,7 @@ def _gradients_fit(plan: Plan, stage: FinishBackward | ProjectBackward) -> bool:
 
 
 def _is_256_wide(plan: Plan, stage: FinishBackward | ProjectBackward) -> bool:
+    """The backward pass is then a quarter faster on kernels of its own than on the portable ones."""
     packed, options = stage.packed, stage.packed.options
     is_one_dtype = stage.x.dtype == options.dtype == options.out_dtype
     return is_fusable(stage) and packed.width == packed.hidden == 256 and is_one_dtype
