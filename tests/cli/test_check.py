@@ -7,13 +7,20 @@ import os
 import subprocess
 import sys
 
+import numpy
 import pytest
 import torch
+from packaging.version import Version
 
 from trinorm.cli import check
 from trinorm.ops.norm.api import NORM
 from trinorm.ops.transition import cases as transition_cases
 from trinorm.ops.transition.api import TRANSITION
+from trinorm.runtime.backend import triton_version
+
+
+def named_cases(on_gpu):
+    return {case.name: case for each in check.OPERATIONS for case in each.cases.examples(on_gpu) if case.name}
 
 
 @pytest.fixture
@@ -40,13 +47,34 @@ def test_it_works_with_no_gpu_and_says_why_torch_serves():
 def test_the_interpreter_as_users_have_it_serves_rightly_or_is_refused_with_the_cause():
     env = os.environ | {"TRITON_INTERPRET": "1", "TRINORM_BACKEND": "triton", "CUDA_VISIBLE_DEVICES": ""}
     done = subprocess.run([sys.executable, "-m", "trinorm", "check", "--json"], env=env, capture_output=True)
-    for result in json.loads(done.stdout)["operations"]:
-        assert result["status"] == "ok" or "Triton's interpreter" in result["failure"], result
+    results = json.loads(done.stdout)["operations"]
+    assert {result["operation"] for result in results} == set(named_cases(on_gpu=False))
+    cannot_loop = Version(triton_version()) < Version("3.7") and Version(numpy.__version__) >= Version("2.4")
+    for result in results:
+        case = named_cases(on_gpu=False)[result["operation"]]
+        dtypes = {case.autocast, *(tensor.dtype for tensor in case.inputs.values() if tensor is not None)}
+        has_bfloat16 = torch.bfloat16 in dtypes or "bfloat16" in case.arguments
+        if cannot_loop or (has_bfloat16 and result["failure"]):
+            assert ("this NumPy" if cannot_loop else "bfloat16 wrongly") in result["failure"], result
+        else:
+            assert (result["status"], result["backends"]) == ("ok", ["triton"]), result
+    assert cannot_loop or any(result["status"] == "ok" for result in results)
 
 
-def test_the_kernels_pass(trinorm):
-    for result in trinorm("check", "--json")["operations"]:
-        assert {"triton", "hopper"} & set(result["backends"]), result
+def test_the_kernels_pass(trinorm, device):
+    results = trinorm("check", "--json")["operations"]
+    assert {result["operation"] for result in results} == set(named_cases(device.type == "cuda"))
+    for result in results:
+        assert result["status"] == "ok" and {"triton", "hopper"} & set(result["backends"]), result
+
+
+def test_it_says_when_no_kernel_ran_and_what_to_do_without_triton(trinorm, only_rms_norm, monkeypatch):
+    assert trinorm("check").endswith("All results are right.\n")
+    monkeypatch.setenv("TRINORM_BACKEND", "torch")
+    monkeypatch.setattr(check, "triton_version", lambda: None)
+    output = trinorm("check")
+    assert "Triton is not installed. PyTorch's builds for GPUs on Linux bring it" in output
+    assert output.endswith("All results are right, but no kernel ran: plain PyTorch served every operation.\n")
 
 
 @pytest.mark.parametrize(

@@ -44,7 +44,7 @@ class Launcher:
 
     def start(self, *arguments):
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-        command = [sys.executable, "-m", "trinorm", "run", *map(str, arguments)]
+        command = [sys.executable, "-m", "trinorm_command", "run", *map(str, arguments)]
         return subprocess.Popen(command, cwd=self.folder, env=self.environment, text=True, **pipes)
 
     def __call__(self, *arguments, status=0, given=""):
@@ -54,8 +54,11 @@ class Launcher:
             finally:
                 process.kill()
         assert process.returncode == status, output + errors
-        assert not list(self.folder.glob("tmp/trinorm-run-*"))
+        assert not self.ledgers()
         return output, errors
+
+    def ledgers(self):
+        return list(self.folder.glob("tmp/trinorm-*"))
 
     @staticmethod
     def closing_lines(errors):

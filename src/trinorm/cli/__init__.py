@@ -5,12 +5,11 @@ from typing import Annotated
 import typer
 
 from trinorm import __version__
-from trinorm.cli import cache, check, tune
+from trinorm.cli import cache, check, run, tune
 from trinorm.cli.bench import bench
-from trinorm.cli.run import run
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-app.command(context_settings={"allow_interspersed_args": False})(run)
+app.command(context_settings=run.SETTINGS)(run.run)
 app.command()(check.check)
 app.command()(bench)
 app.command()(tune.tune)

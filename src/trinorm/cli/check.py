@@ -27,6 +27,9 @@ from trinorm.tuning.table import Gpu, fields_of
 
 # Plain PyTorch has no TF32 for one call, and the kernels make each fp32 product from three TF32 ones.
 _LEAST_LIMITS = {"tf32": 2**-10, "ieee": 1e-6}
+_WITHOUT_TRITON = (
+    "Triton is not installed. PyTorch's builds for GPUs on Linux bring it: install one of them with its dependencies."
+)
 
 
 def check(as_json: AsJson = False) -> None:
@@ -124,7 +127,14 @@ def _print(report: Mapping[str, Any]) -> None:
     console().print("", listing, "")
     for note in _notes(results):
         typer.echo(note)
-    typer.echo("All results are right." if report["ok"] else "Some operations failed or gave a wrong result.")
+    if report["versions"]["triton"] is None:
+        typer.echo(_WITHOUT_TRITON)
+    if not report["ok"]:
+        typer.echo("Some operations failed or gave a wrong result.")
+    elif all(result["backends"] == ["torch"] for result in results):
+        typer.echo("All results are right, but no kernel ran: plain PyTorch served every operation.")
+    else:
+        typer.echo("All results are right.")
 
 
 def _notes(results: Sequence[Mapping[str, Any]]) -> list[str]:

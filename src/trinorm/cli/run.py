@@ -1,4 +1,4 @@
-"""`trinorm run`."""
+"""`trinorm run`. The `trinorm` program loads this file alone, so it imports nothing of trinorm."""
 
 import json
 import os
@@ -11,10 +11,13 @@ from typing import Annotated
 
 import typer
 
-from trinorm import launcher
-from trinorm.ops.arguments import check_memory, check_precision
-from trinorm.runtime.backend import requested_backend
-
+CHOICES = {
+    "precision": ("ieee", "tf32", "bfloat16", "float16"),
+    "memory": ("low",),
+    "TRINORM_BACKEND": ("auto", "hopper", "triton", "torch"),
+}
+# All that follows COMMAND is its own.
+SETTINGS = {"allow_interspersed_args": False}
 # As in a shell.
 _NOT_EXECUTABLE, _NOT_FOUND = 126, 127
 
@@ -28,14 +31,12 @@ def run(
     memory: Annotated[str | None, typer.Option(metavar="low", help="As in trinorm.patch.")] = None,
 ) -> None:
     """Run a command, and patch each model that it calls: trinorm run boltz predict input.yaml"""
-    try:
-        requested_backend()
-        check_precision(precision)
-        check_memory(memory)
-    except ValueError as error:
-        raise typer.BadParameter(str(error)) from error
+    given = {"precision": precision, "memory": memory, "TRINORM_BACKEND": os.environ.get("TRINORM_BACKEND") or None}
+    for name, value in given.items():
+        if value not in (None, *CHOICES[name]):
+            raise typer.BadParameter(f"{name} is {value!r}, expected one of {', '.join(CHOICES[name])}")
     arguments = [sys.executable, "-m", *command] if module else [*_program(command[0]), *command[1:]]
-    startup = str(Path(launcher.__file__).with_name("startup"))
+    startup = str(Path(__file__).parent.with_name("launcher") / "startup")
     variables = {
         "PYTHONPATH": os.pathsep.join(filter(None, [startup, os.environ.get("PYTHONPATH")])),
         "TRINORM_RUN": json.dumps({"pid": os.getpid(), "options": {"precision": precision, "memory": memory}}),
@@ -49,6 +50,12 @@ def run(
     except OSError as error:
         typer.echo(f"Error: cannot run {arguments[0]}: {error.strerror}", err=True)
         raise typer.Exit(_NOT_EXECUTABLE) from error
+
+
+def main(arguments: list[str]) -> None:
+    app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+    app.command(context_settings=SETTINGS)(run)
+    app(arguments, prog_name="trinorm run")
 
 
 def _program(name: str) -> list[str]:

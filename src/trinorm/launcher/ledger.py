@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import glob
 import json
 import os
 import shutil
@@ -12,6 +13,37 @@ from typing import Any
 
 # Lightning's first rank starts the others, and ends without waiting for them.
 _PATIENCE_SECONDS = 5
+_PREFIX, _IN_USE = "trinorm-ledger-", ".open"
+
+
+def new_folder() -> str:
+    """It also removes those that killed commands have left."""
+    known = tempfile.tempdir
+    folder = tempfile.mkdtemp(prefix=_PREFIX)
+    # That remembered TMPDIR, which the program may yet set.
+    tempfile.tempdir = known
+    for other in glob.glob(os.path.join(glob.escape(os.path.dirname(folder)), f"{_PREFIX}*{_IN_USE}")):
+        _remove_unless_held(other)
+    # Other commands see it under this name only once it is held.
+    hold(folder)
+    os.rename(folder, folder + _IN_USE)
+    return folder + _IN_USE
+
+
+def hold(folder: str) -> None:
+    """Until this process ends. Where a folder cannot be locked, no other command can lock it to remove it either."""
+    with contextlib.suppress(OSError):
+        fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_SH | fcntl.LOCK_NB)
+
+
+def _remove_unless_held(folder: str) -> None:
+    # It may be held, another user's, or gone already.
+    with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+        descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+        stack.callback(os.close, descriptor)
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        if os.fstat(descriptor).st_uid == os.getuid():
+            shutil.rmtree(folder)
 
 
 class Ledger:

@@ -1,9 +1,7 @@
 """Patches each model of a process when it is first called."""
 
-import importlib.util
 import inspect
 import os
-import sys
 import threading
 import warnings
 from collections.abc import Iterator, Mapping
@@ -13,10 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trinorm import compat
+from trinorm.launcher import tools
 from trinorm.launcher.counts import Counts
 from trinorm.launcher.first_calls import before_first_call, is_settled, settle
 from trinorm.launcher.ledger import Ledger
+from trinorm.launcher.signals import is_from_a_handler
 from trinorm.patch.api import patch, unpatch
 from trinorm.patch.report import tally_of_skipped
 from trinorm.patch.state import recipe_of
@@ -26,17 +25,8 @@ from trinorm.runtime.torch.tracing import is_capturing, needs_reference
 
 
 def start(options: Mapping[str, Any], ledger: Ledger) -> None:
-    _stand_in_for_cuequivariance()
+    tools.prepare()
     before_first_call(_Watch(options, Counts(ledger)).notice)
-
-
-def _stand_in_for_cuequivariance() -> None:
-    """Boltz and Protenix import this module by default, in each call of a layer that is not patched.
-
-    Its package stays missing, since OpenFold 3 expects more of cuEquivariance once it finds that.
-    """
-    if "cuequivariance_torch" not in sys.modules and importlib.util.find_spec("cuequivariance_torch") is None:
-        sys.modules["cuequivariance_torch.primitives.triangle"] = compat
 
 
 class _Watch:
@@ -77,6 +67,8 @@ class _Watch:
                 tally = tally_of_skipped(patch(parts, **self._options))
         except Exception as error:
             unpatch(parts)
+            if is_from_a_handler(error):
+                raise
             cause = " ".join(f"{type(error).__name__}: {error}".split())
             tally = Tally([(UNPATCHED, name, cause)])
             # The program's filters could hide a warning, or make it end the job.

@@ -1,0 +1,52 @@
+"""What the folding tools get as they start: quick initial weights, and answers to imports that they may lack."""
+
+import contextlib
+import importlib
+import importlib.util
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from types import ModuleType
+
+from trinorm import compat
+from trinorm.launcher.imports import around_first_import, where_missing
+
+_CUEQUIVARIANCE = "cuequivariance_torch"
+_INITIALIZERS = (
+    "boltz.model.layers.initialize",
+    "openfold3.core.model.primitives.initialization",
+    "protenix.model.triangular.layers",
+)
+# RF3's: the first looks for cuEquivariance, and the second uses it.
+_IMPORTERS_OF_THE_PACKAGE = ("foundry", "rf3.model.layers.attention")
+
+
+def prepare() -> None:
+    for name in _INITIALIZERS:
+        around_first_import([name], _then_draw_quickly)
+    where_missing("fast_layer_norm_cuda_v2", str(Path(__file__).with_name("protenix_norm.py")))
+    if _CUEQUIVARIANCE not in sys.modules and importlib.util.find_spec(_CUEQUIVARIANCE) is None:
+        # Boltz and Protenix import this by default, in each call of a layer that is not patched.
+        sys.modules[f"{_CUEQUIVARIANCE}.primitives.triangle"] = compat
+        for name in _IMPORTERS_OF_THE_PACKAGE:
+            around_first_import([name], _with_the_package)
+
+
+@contextlib.contextmanager
+def _then_draw_quickly(module: ModuleType) -> Iterator[None]:
+    yield
+    if "truncnorm" in vars(module):
+        quick = importlib.import_module("trinorm.launcher.truncated_normal").TruncatedNormal
+        vars(module)["truncnorm"] = quick(module.truncnorm)
+
+
+@contextlib.contextmanager
+def _with_the_package(module: ModuleType) -> Iterator[None]:
+    """For all other code it stays missing: OpenFold 3, for one, expects more of cuEquivariance once it finds it."""
+    is_outermost = _CUEQUIVARIANCE not in sys.modules
+    sys.modules.setdefault(_CUEQUIVARIANCE, compat)
+    try:
+        yield
+    finally:
+        if is_outermost:
+            del sys.modules[_CUEQUIVARIANCE]

@@ -1,0 +1,126 @@
+"""What the folding tools get as they start."""
+
+import importlib.util
+
+import numpy as np
+import pytest
+import torch
+from support.folding import load
+
+from trinorm.launcher import protenix_norm
+from trinorm.launcher.truncated_normal import TruncatedNormal
+
+THE_TOOLS_WEIGHTS = """
+import importlib, numpy, scipy.stats, torch
+from trinorm.launcher.tools import _INITIALIZERS
+
+scipys = scipy.stats.truncnorm
+for name in _INITIALIZERS:
+    module, results = importlib.import_module(name), []
+    assert module.truncnorm is not scipys
+    scipys.rvs, own = None, scipys.rvs
+    for truncnorm in (module.truncnorm, scipys):
+        module.truncnorm = truncnorm
+        numpy.random.seed(0)
+        module.trunc_normal_init_(weights := torch.empty(300, 200), scale=2.0)
+        results.append((weights.tolist(), numpy.random.uniform()))
+        scipys.rvs = own
+    assert results[0] == results[1], name
+"""
+
+PROTENIX_WITH_ITS_DEFAULT_NORM = """
+import sys, torch
+from protenix.model.modules.primitives import Transition
+from trinorm.bench.case import Draw
+from trinorm.bench.suites.boltz_model import randomized
+
+device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+layer, x = randomized(Transition(16, 2).to(device), Draw(device)), torch.randn(5, 16, device=device, requires_grad=True)
+norm = layer.layernorm1
+z = torch.nn.functional.layer_norm(x, (16,), norm.weight, norm.bias)
+expected = layer.linear_no_bias(torch.nn.functional.silu(layer.linear_no_bias_a(z)) * layer.linear_no_bias_b(z))
+for ours, plain in ((norm(x), z), (layer(x), expected)):
+    gradients = [torch.autograd.grad(y.sin().sum(), [x, *norm.parameters()], retain_graph=True) for y in (ours, plain)]
+    torch.testing.assert_close((ours, gradients[0]), (plain, gradients[1]), rtol=1e-4, atol=1e-4)
+print(type(norm).__name__, "protenix.model.layer_norm.torch_ext_compile" in sys.modules)
+"""
+
+
+@pytest.fixture
+def truncnorm():
+    return load("scipy.stats").truncnorm
+
+
+def drawn(distribution, *args, **kwargs):
+    np.random.seed(0)
+    return distribution.rvs(*args, **kwargs), np.random.uniform()
+
+
+@pytest.mark.parametrize("call", [{"a": -2, "b": 2, "scale": 0.05}, {"a": -3, "b": 3}, {"a": -0.1, "b": 3, "loc": 1}])
+def test_the_quick_draws_are_scipys_and_leave_its_random_state(truncnorm, call, monkeypatch):
+    expected, following = drawn(truncnorm, **call, size=100_000)
+    monkeypatch.setattr(truncnorm, "rvs", pytest.fail)
+    values, next_number = drawn(TruncatedNormal(truncnorm), **call, size=100_000)
+    np.testing.assert_allclose(values, expected, rtol=0, atol=1e-13, strict=True)
+    assert next_number == following
+
+
+@pytest.mark.parametrize(
+    "changed",
+    [
+        *({"a": 8, "b": 9}, {"b": np.inf}, {"a": [-1, -2]}, {"loc": np.ones(2)}, {"scale": 0}),
+        *({"size": None}, {"size": (2, 2)}, {"size": 0}, {"random_state": 1}),
+    ],
+    ids=str,
+)
+def test_any_other_call_is_scipys_own(truncnorm, changed):
+    call, quick = {"a": -2, "b": 2, "size": 2} | changed, TruncatedNormal(truncnorm)
+    np.testing.assert_equal(drawn(quick, **call), drawn(truncnorm, **call))
+    np.testing.assert_equal(quick.std(call["a"], b=call["b"]), truncnorm.std(call["a"], b=call["b"]))
+
+
+def test_each_tool_draws_the_same_weights_without_scipys_sampler(launch):
+    for package in ("boltz", "openfold3", "protenix"):
+        load(package)
+    launch(launch.write("job.py", THE_TOOLS_WEIGHTS))
+
+
+@pytest.mark.parametrize("kind", ["none", "with_weight", "with_bias", "with_both"])
+def test_the_answer_to_protenixs_extension(kind, device):
+    names = {"none": [], "with_weight": ["weight"], "with_bias": ["bias"], "with_both": ["weight", "bias"]}[kind]
+    x, upstream = torch.randn(2, 3, 5, 16, device=device)
+    leaves = {"input": x.requires_grad_()} | {name: torch.randn(16, device=device).requires_grad_() for name in names}
+    expected = torch.nn.functional.layer_norm(**leaves, normalized_shape=(16,), eps=1e-3)
+    arguments = (x, x.shape[-1:], *map(leaves.get, names), 1e-3)
+    with torch.no_grad(), torch.autocast(device.type, torch.bfloat16):
+        y, *statistics = getattr(protenix_norm, f"forward_{kind}_affine")(*arguments)
+        gradients = getattr(protenix_norm, f"backward_{kind}_affine")(upstream, *statistics, *arguments)
+    expected.backward(upstream)
+    wanted = [leaves[name].grad if name in leaves else None for name in ("input", "weight", "bias")]
+    torch.testing.assert_close([y, *gradients], [expected, *wanted])
+
+
+def test_protenix_builds_no_extension(launch):
+    load("protenix.model.modules.primitives")
+    launch.environment.pop("LAYERNORM_TYPE")
+    output, errors = launch(launch.write("job.py", PROTENIX_WITH_ITS_DEFAULT_NORM))
+    assert output == "FusedLayerNorm False\n"
+    assert "unpatched" not in errors and "Skipped" not in errors, errors
+
+
+@pytest.mark.skipif(importlib.util.find_spec("cuequivariance_torch") is not None, reason="cuEquivariance is installed")
+def test_a_built_extension_is_kept_and_only_rf3_finds_the_package_of_cuequivariance(launch):
+    (launch.folder / "rf3" / "model" / "layers").mkdir(parents=True)
+    launch.write("fast_layer_norm_cuda_v2.py", "is_built = True")
+    launch.write("foundry.py", "import cuequivariance_torch")
+    launch.write("rf3/model/layers/attention.py", "import foundry, cuequivariance_torch as cuet")
+    program = """
+        import importlib.util, torch, trinorm
+        from fast_layer_norm_cuda_v2 import is_built
+        from rf3.model.layers.attention import cuet
+
+        assert cuet.triangle_attention is trinorm.compat.triangle_attention
+        assert cuet.triangle_multiplicative_update is trinorm.compat.triangle_multiplicative_update
+        assert importlib.util.find_spec("cuequivariance_torch") is None
+    """
+    launch(launch.write("job.py", program))
