@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from support.accuracy import relative_error
 from support.attention import on_kernels, plain_attention, random_attention, with_gradients
 
 from trinorm import compat
@@ -16,9 +17,39 @@ def test_triangle_attention_adds_the_batch_and_takes_lengths_for_a_mask(device):
     with on_kernels():
         output, lse, largest = compat.triangle_attention(q, k, v, bias, mask, 0.5, return_aux=True)
     torch.testing.assert_close(output, plain_attention(q, k, v, bias, mask, 0.5)[None])
-    assert torch.equal(compat.triangle_attention(q, k, v, bias, scale=0.5, kv_lengths=lengths), output)
+    by_lengths = compat.triangle_attention(q, k, v, bias, scale=0.5, kv_lengths=lengths)
+    assert torch.equal(by_lengths[0, ::2], output[0, ::2])
     logits = (0.5 * q @ k.mT + bias).masked_fill(~mask, -1e9)[None]
     torch.testing.assert_close((lse, largest), (logits.logsumexp(-1), logits.amax(-1)))
+
+
+@pytest.mark.parametrize("width", [8, 160])
+def test_a_row_whose_length_is_zero_or_less_gives_zeros_and_gets_no_gradient(device, width):
+    tensors = random_attention((1, 4, 2), 5, 7, width, device, bias_shape=(1, 1, 2, 5, 7))
+    lengths = torch.tensor([0, 5, -1, 16], device=device).int().view(1, 4, 1, 1, 1)
+    mask = torch.arange(7, device=device) < lengths
+    results = with_gradients(lambda **given: compat.triangle_attention(**given, kv_lengths=lengths), tensors)
+    expected = with_gradients(lambda **given: plain_attention(**given, mask=mask) * (lengths > 0), tensors)
+    torch.testing.assert_close(results, expected)
+    _, *statistics = compat.triangle_attention(**tensors, return_aux=True, kv_lengths=lengths)
+    for each in (*results.values(), *statistics):
+        assert each.shape[1] == 1 or (not each[0, ::2].any() and each[0, 1::2].any())
+
+
+@pytest.mark.parametrize("width", [8, 160])
+@pytest.mark.parametrize(
+    ("dtype", "autocast"),
+    [(torch.float32, torch.bfloat16), (torch.bfloat16, torch.float16), (torch.bfloat16, None)],
+    ids=str,
+)
+def test_the_result_has_autocasts_dtype_or_else_that_of_q_at_any_width(device, width, dtype, autocast):
+    """As cuEquivariance 0.14's has on a card."""
+    *rows, bias = random_attention((1, 2, 2), 5, 7, width, device, bias_shape=(1, 1, 2, 5, 7)).values()
+    rows = [each.to(dtype) for each in rows]
+    with torch.autocast(device.type, autocast, enabled=autocast is not None):
+        y = compat.triangle_attention(*rows, bias)
+    assert y.dtype == (autocast or dtype)
+    assert relative_error(y, plain_attention(*(each.double() for each in (*rows, bias)))) < torch.finfo(y.dtype).eps
 
 
 @pytest.mark.parametrize("given", [("keys", "pairs"), ("keys",), (None, "pairs"), ()])

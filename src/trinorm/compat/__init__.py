@@ -9,11 +9,14 @@ from trinorm.compat.norm import (
     rmsnorm,
     skip_layer_norm,
 )
-from trinorm.compat.triangle import custom_kernel, triangle_multiplicative_update
+from trinorm.compat.pair_bias import attention_pair_bias
+from trinorm.compat.triangle import TriMulPrecision, custom_kernel, triangle_multiplicative_update
 
 __all__ = [
     "DS4Sci_EvoformerAttention",
     "FusedLayerNorm",
+    "TriMulPrecision",
+    "attention_pair_bias",
     "custom_kernel",
     "fused_add_rms_norm",
     "layer_norm",

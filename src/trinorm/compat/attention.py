@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 from trinorm.ops.arguments import check_factor, check_float_tensor
-from trinorm.ops.attention.api import attention, biased_attention
-from trinorm.ops.attention.reference import logits_of
+from trinorm.ops.attention.api import attention
+from trinorm.ops.attention.problem import WIDEST_HEAD
+from trinorm.ops.attention.reference import Options, logits_of, reference
 from trinorm.ops.layers import without_autocast
+from trinorm.runtime.arithmetic import autocast_dtype, dtype_name
 
 # What cuEquivariance puts in the place of a masked logit.
 _MASKED = -1e9
@@ -40,8 +42,24 @@ def triangle_attention(
         if kv_lengths.is_floating_point():
             raise TypeError(f"kv_lengths has dtype {kv_lengths.dtype}, expected int32")
         mask = torch.arange(k.shape[3], device=k.device) < kv_lengths
-    output = biased_attention(q, k, v, bias, mask, scale=scale)
-    return (output, *_logsumexp_and_maximum(q, k, bias, mask, scale)) if return_aux else output
+    output = with_heads_of_any_width(q, k, v, bias, mask, scale, additive_mask=False)
+    statistics: Any = _logsumexp_and_maximum(q, k, bias, mask, scale) if return_aux else ()
+    if kv_lengths is not None:
+        # A row without keys gives zeros, whereas one whose keys are all masked gives the mean of `v`.
+        output = output.masked_fill(kv_lengths <= 0, 0)
+        statistics = statistics.masked_fill(kv_lengths[..., 0] <= 0, 0) if return_aux else ()
+    return (output, *statistics) if return_aux else output
+
+
+def with_heads_of_any_width(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor, mask: Tensor | None, scale: float | None, *, additive_mask: bool
+) -> Tensor:
+    """Like cuEquivariance, it leaves heads that are too wide for the kernels to plain torch operations."""
+    if q.shape[-1] <= WIDEST_HEAD:
+        return attention(q, k, v, bias, mask, scale, None, additive_mask=additive_mask)
+    dtype = autocast_dtype(q) or q.dtype
+    options = Options(q.shape[-1] ** -0.5 if scale is None else scale, additive_mask, dtype_name(dtype), dtype)
+    return reference({"q": q, "k": k, "v": v, "bias": bias, "mask": mask}, options)["y"]  # type: ignore[no-any-return]
 
 
 def mask_to_kv_lengths(mask: Tensor) -> Tensor:

@@ -10,8 +10,22 @@ from trinorm.ops.arguments import check_pairs
 from trinorm.ops.triangle_multiply.api import triangle_multiply
 from trinorm.ops.triangle_multiply.weights import TriangleWeights
 
-# By the names of cuEquivariance's enum. Our "ieee" is three TF32 products wherever the card has them.
-_PRECISIONS = {"NONE": None, "DEFAULT": None, "TF32": "tf32", "TF32X3": "ieee", "IEEE": "ieee"}
+
+class TriMulPrecision(Enum):
+    """cuEquivariance's."""
+
+    NONE = -1
+    DEFAULT = 0
+    TF32 = 1
+    TF32x3 = 2
+    IEEE = 3
+    MXFP8 = 4
+    BFLOAT16 = 5
+
+
+# By the enum's names. Our "ieee" is three TF32 products wherever the card has them, and we have nothing below 16 bits.
+_OF_FP32 = {"NONE": None, "DEFAULT": None, "TF32": "tf32", "TF32X3": "ieee", "IEEE": "ieee"}
+_OF_ANY_INPUT = {"BFLOAT16": "bfloat16", "MXFP8": "bfloat16", "FLOAT16": "float16"}
 
 
 def triangle_multiplicative_update(
@@ -84,14 +98,13 @@ def custom_kernel(data: tuple[Tensor, Tensor, Mapping[str, Tensor], Mapping[str,
 
 
 def _our_precision(precision: Enum | str | None, x: Tensor) -> str | None:
-    """Theirs chooses among ways to multiply fp32, so it leaves 16-bit input and autocast alone."""
-    name = precision.name if isinstance(precision, Enum) else precision
-    if name is None or name in ("bfloat16", "float16"):
-        return name
-    if not isinstance(name, str) or name.upper() not in _PRECISIONS:
-        raise ValueError(f"precision is {precision!r}, expected None or one of {', '.join(_PRECISIONS)}")
-    is_autocast = not x.is_meta and torch.is_autocast_enabled(x.device.type)
-    return _PRECISIONS[name.upper()] if x.dtype == torch.float32 and not is_autocast else None
+    """A choice among ways to multiply fp32 leaves 16-bit input and autocast alone."""
+    name = precision.name if isinstance(precision, Enum) else "NONE" if precision is None else precision
+    choices = _OF_FP32 | _OF_ANY_INPUT
+    if not isinstance(name, str) or name.upper() not in choices:
+        raise ValueError(f"precision is {precision!r}, expected None or one of {', '.join(choices)}")
+    is_fp32 = x.dtype == torch.float32 and (x.is_meta or not torch.is_autocast_enabled(x.device.type))
+    return (choices if is_fp32 else _OF_ANY_INPUT).get(name.upper())
 
 
 def _required(name: str, tensor: Tensor | None, *shape: int) -> Tensor:
