@@ -45,6 +45,9 @@ def sample(facts, chance):
         # The other targets cover the unusual forms of the portable kernels.
         if name not in usual or ".hopper." in name:
             yield name, chance.choice(launches), False
+        # The passes for tensor memory reject code that other targets accept, so no draw may spare the plainest call.
+        if facts.has_tensor_memory:
+            yield name, launches[0], False
     # This release's passes for tensor memory reject, or find no room for, attention kernels that suit other targets.
     if facts.has_tensor_memory and triton.__version__.startswith("3.6."):
         attention = both_passes([each for each in cases if each[0].name == "biased_attention"])
