@@ -1,5 +1,6 @@
 """What holds for every operation in the registry, on its own cases."""
 
+import dataclasses
 import gc
 import weakref
 
@@ -17,8 +18,9 @@ from trinorm.runtime.arithmetic import operand_dtype
 from trinorm.runtime.device import device_facts
 from trinorm.runtime.plan.launch import recording
 from trinorm.runtime.plan.route import collecting_routes
+from trinorm.runtime.torch.run import prepare
 from trinorm.runtime.torch.tie import tie
-from trinorm.runtime.verify.random_pass import RandomPass, draw, evaluate, widened, worst_error
+from trinorm.runtime.verify.random_pass import RandomPass, draw, evaluate, scratch, widened, worst_error
 from trinorm.runtime.verify.timing import capturable_stream
 from trinorm.tuning.buckets import plans_of
 
@@ -41,7 +43,7 @@ class Subject:
 
     def results(self, training=True, call=None, **changes):
         """By name: the outputs, and in training the gradients too."""
-        call, training = call or self.call, training and self.operation.trains
+        call, training = call or self.call, training and has_gradients(self.operation)
         return evaluate(self.operation, self.inputs | changes, self.options, training, lambda given, _: call(*given))
 
     def fused(self, *arguments, **changes):
@@ -53,12 +55,26 @@ class Subject:
     def changed(self, change):
         return {name: change(tensor) for name, tensor in self.inputs.items() if tensor is not None}
 
-    def assert_near(self, actual, training=True, **changes):
-        """Within what rounding allows, for results that may come from other kernels or none."""
-        wide = widened(self.inputs | changes, self.options, torch.float64)
-        exact = evaluate(self.operation, *wide, training and self.operation.trains)
-        index, error = worst_error([actual[name] for name in exact], [each.float() for each in exact.values()])
-        assert error < 2e-2, list(exact)[index]
+    def assert_accurate(self, actual, training=True, **changes):
+        """The accuracy rule: against float64, beside the reference in the call's own dtypes."""
+        operation, inputs, options = self.operation, self.inputs | changes, self.options
+        training = training and has_gradients(operation)
+        with tf32(getattr(options, "arithmetic", None) == "tf32"):
+            plain = evaluate(operation, inputs, options, training)
+        exact = evaluate(operation, *widened(inputs, options, torch.float64), training)
+        arithmetic = operand_dtype(options.arithmetic) if hasattr(options, "arithmetic") else None
+        for name in exact:
+            assert (actual[name].shape, actual[name].dtype) == (plain[name].shape, plain[name].dtype), name
+            if name in operation.outputs:
+                assert_as_accurate(actual[name], plain[name], exact[name], arithmetic=arithmetic, name=name)
+        # A gradient may be a handful of numbers, or cancel, so each operation's own tests judge them more finely.
+        wide = [each.float() for each in exact.values()]
+        (index, error), (_, limit) = (worst_error([each[name] for name in exact], wide) for each in (actual, plain))
+        assert error <= max(2 * limit, 2e-6), list(exact)[index]
+
+
+def has_gradients(operation):
+    return operation.trains or operation.composed is not None
 
 
 def assert_same(actual, expected):
@@ -72,15 +88,17 @@ def subject(request):
     return Subject(request.param, next(iter(request.param.cases.examples(ON_GPU))))
 
 
-with_a_backward_pass = pytest.mark.parametrize(
-    "subject", [each for each in OPERATIONS if each.trains], ids=lambda operation: operation.name, indirect=True
-)
+def those_with(quality):
+    return pytest.mark.parametrize("subject", [*filter(quality, OPERATIONS)], ids=lambda each: each.name, indirect=True)
+
+
+with_a_backward_pass, with_gradients = those_with(lambda operation: operation.trains), those_with(has_gradients)
 
 CASES = [
     pytest.param((operation, case), training, id=f"{operation.name}-{index}-{'training' if training else 'inference'}")
     for operation in OPERATIONS
     for index, case in enumerate(operation.cases.examples(ON_GPU))
-    for training in ((False, True) if operation.trains else (False,))
+    for training in ((False, True) if has_gradients(operation) else (False,))
 ]
 
 
@@ -89,25 +107,14 @@ CASES = [
 def test_values_and_gradients_against_float64(case, training, backend, monkeypatch):
     monkeypatch.setenv("TRINORM_BACKEND", backend)
     subject = Subject(*case)
-    operation, inputs, options = subject.operation, subject.inputs, subject.options
     with collecting_routes() as routes:
         ours = subject.fused(training)
     passes = [RandomPass(*case, is_backward) for is_backward in (False, True)[: 1 + training]]
-    assert [route.backend for route in routes[-len(passes) :]] == [
-        next(plans_of(each, device_facts(DEVICE))).backend if backend == "auto" else backend for each in passes
-    ]
-    with tf32(getattr(options, "arithmetic", None) == "tf32"):
-        plain = evaluate(operation, inputs, options, training)
-    exact = evaluate(operation, *widened(inputs, options, torch.float64), training)
-    arithmetic = operand_dtype(options.arithmetic) if hasattr(options, "arithmetic") else None
-    for name in exact:
-        assert (ours[name].shape, ours[name].dtype) == (plain[name].shape, plain[name].dtype), name
-        if name in operation.outputs:
-            assert_as_accurate(ours[name], plain[name], exact[name], arithmetic=arithmetic, name=name)
-    # A gradient may be a handful of numbers, or cancel, so each operation's own tests judge them more finely.
-    wide = [each.float() for each in exact.values()]
-    (index, error), (_, plain_error) = (worst_error([each[name] for name in exact], wide) for each in (ours, plain))
-    assert error <= max(2 * plain_error, 2e-6), list(exact)[index]
+    if subject.operation.trains or not training:
+        assert [route.backend for route in routes[-len(passes) :]] == [
+            next(plans_of(each, device_facts(DEVICE))).backend if backend == "auto" else backend for each in passes
+        ]
+    subject.assert_accurate(ours, training)
     assert_same(subject.inputs, draw(*case, DEVICE))
 
 
@@ -138,7 +145,7 @@ def misaligned(tensor):
 @pytest.mark.parametrize("layout", [with_gaps, reversed_in_memory, misaligned])
 def test_any_strides_after_a_contiguous_call(subject, layout):
     subject.results(False)
-    subject.assert_near(subject.fused(**subject.changed(layout)))
+    subject.assert_accurate(subject.fused(**subject.changed(layout)))
 
 
 def test_the_lazy_negative_bit(subject):
@@ -150,7 +157,7 @@ def test_the_lazy_negative_bit(subject):
 def test_nothing_is_assumed_about_a_saved_tensors_layout(subject):
     with torch.autograd.graph.saved_tensors_hooks(reversed_in_memory, lambda tensor: tensor):
         results = subject.fused()
-    subject.assert_near(results)
+    subject.assert_accurate(results)
 
 
 @pytest.mark.parametrize("part", [0, 1], ids=["at its start", "past its start"])
@@ -183,7 +190,7 @@ def test_nothing_is_kept_of_a_tensor_or_its_values(subject):
     for tensor in subject.inputs.values():
         if tensor is not None and tensor.is_floating_point():
             tensor.data.mul_(0.5)
-    subject.assert_near(subject.fused(False), False)
+    subject.assert_accurate(subject.fused(False), False)
     references = [weakref.ref(tensor.untyped_storage()) for tensor in subject.inputs.values() if tensor is not None]
     subject.inputs = tensor = None
     gc.collect()
@@ -205,6 +212,26 @@ def test_a_loss_that_outlives_its_backward_pass_holds_no_buffer(subject):
     assert not any(reference() for reference in references)
 
 
+@with_a_backward_pass
+def test_an_input_that_is_overwritten_before_the_backward_pass_gets_the_remedy(subject):
+    h = subject.inputs[subject.first].requires_grad_().clone()
+    outputs = subject.call(*(subject.inputs | {subject.first: h}).values())
+    # An add-norm reads its sum instead.
+    for tensor in (h, *outputs[1:]):
+        if tensor is not None:
+            tensor += 1
+    with pytest.raises(RuntimeError, match=r"overwritten before backward.*h = h \+ layer\(h\)"):
+        outputs[0].sum().backward()
+
+
+def test_a_run_gives_the_bits_of_single_calls(subject):
+    operation, first = dataclasses.replace(subject.operation, changing=(subject.first,)), subject.inputs[subject.first]
+    with prepare(operation, list(subject.inputs.values()), subject.options) as run:
+        for step in range(1 + 2 * ON_GPU):
+            given = {subject.first: first.roll(step + 1, -1)}
+            assert_same(run(*given.values())[0], subject.fused(False, **given)[operation.outputs[0]])
+
+
 def test_in_place_gives_the_same_bits(subject):
     if not subject.operation.overwrites:
         pytest.skip("it has no in-place form")
@@ -221,12 +248,14 @@ def test_in_place_gives_the_same_bits(subject):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-@with_a_backward_pass
+@with_gradients
 def test_activation_checkpointing(subject, reentrant):
     def gradient(call):
         leaf = subject.inputs[subject.first].detach().requires_grad_()
-        call(leaf).square().sum().backward()
-        return leaf.grad
+        y = call(leaf)
+        y.backward(scratch(*y.shape, dtype=y.dtype, device=DEVICE, seed=1))
+        # A reentrant checkpoint's first pass needs no gradient, so a composed operation takes other kernels for it.
+        return leaf.grad, y if subject.operation.trains else None
 
     def call(leaf):
         return subject.call(*(subject.inputs | {subject.first: leaf}).values())[0]
@@ -238,7 +267,9 @@ def test_activation_checkpointing(subject, reentrant):
 def test_a_first_checkpointed_step_where_no_kernel_can_be_built(subject, monkeypatch):
     refuse_to_build(monkeypatch, lambda launch: True, "no C compiler")
     with pytest.warns(RuntimeWarning, match="no C compiler"):
-        subject.assert_near(subject.results(call=lambda *given: checkpoint(subject.call, *given, use_reentrant=False)))
+        subject.assert_accurate(
+            subject.results(call=lambda *given: checkpoint(subject.call, *given, use_reentrant=False))
+        )
 
 
 @with_a_backward_pass
@@ -249,7 +280,7 @@ def test_a_backward_kernel_that_cannot_be_built_gives_way(subject, monkeypatch):
         return outputs
 
     with pytest.warns(RuntimeWarning, match="backward.*too little shared memory"):
-        subject.assert_near(subject.fused(call=call))
+        subject.assert_accurate(subject.fused(call=call))
 
 
 def test_a_compiled_graph_gives_eagers_bits(subject):
@@ -274,7 +305,7 @@ def test_a_trace_computes_on_new_inputs(subject, mode):
             if mode == "jit"
             else make_fx(call, tracing_mode=mode)(*zeros)
         )
-    subject.assert_near(
+    subject.assert_accurate(
         subject.results(False) | {subject.operation.outputs[0]: graph(*subject.changed(torch.clone).values())}, False
     )
 
@@ -302,7 +333,9 @@ def test_opcheck(subject, monkeypatch):
     if operation.overwrites:
         overwrite = getattr(operators, f"{operation.name}_overwrite").default
         torch.library.opcheck(overwrite, (*tensors.values(), *subject.options))
-    leaves = [t.requires_grad_() if is_trainable(subject, name) else t for name, t in subject.inputs.items()]
+    leaves = [
+        t.requires_grad_() if operation.trains and is_trainable(subject, n) else t for n, t in subject.inputs.items()
+    ]
     forward = getattr(operators, f"{operation.name}_forward").default
     torch.library.opcheck(forward, (*leaves, *subject.options, operation.trains))
 
@@ -313,7 +346,7 @@ def test_a_subclass_keeps_its_type(subject):
 
     results = subject.results(False, **{subject.first: subject.inputs[subject.first].as_subclass(Tagged)})
     assert {type(result) for result in results.values()} == {Tagged}
-    subject.assert_near({name: result.as_subclass(torch.Tensor) for name, result in results.items()}, False)
+    subject.assert_accurate({name: result.as_subclass(torch.Tensor) for name, result in results.items()}, False)
 
 
 FAULTS = {

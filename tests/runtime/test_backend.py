@@ -48,10 +48,17 @@ def test_the_best_back_end_for_the_device_serves(arch, expected):
     assert served(dataclasses.replace(H100, arch=arch)) == expected
 
 
-@pytest.mark.parametrize(("version", "expected"), [("3.3.1", "triton"), ("3.10.0", "hopper"), (None, "torch")])
+@pytest.mark.parametrize(("version", "expected"), [("3.3.1", "triton"), ("3.10.0", "hopper")])
 def test_the_installed_triton_limits_the_choice(monkeypatch, version, expected):
     monkeypatch.setattr(backend, "triton_version", lambda: version)
     assert served() == expected
+
+
+def test_a_gpu_without_triton_gets_one_warning(monkeypatch):
+    monkeypatch.setattr(backend, "triton_version", lambda: None)
+    with pytest.warns(RuntimeWarning, match="Triton is not installed.*reinstall torch") as caught:
+        assert served() == served() == served(dataclasses.replace(H100, arch="cpu")) == "torch"
+    assert len(caught) == 1
 
 
 @pytest.mark.parametrize("kind", [ImportError, AttributeError, KernelUnavailable])

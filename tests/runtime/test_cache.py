@@ -28,3 +28,12 @@ def test_new_shapes_without_end_stay_within_the_bound(monkeypatch, device):
     held, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert held < 1000_000
+
+
+def test_a_full_cache_gives_up_only_its_oldest_entries(monkeypatch):
+    monkeypatch.setattr(cache, "_MOST_KILOBYTES", 10)
+    cache.forget_plans()
+    for key, kilobytes in [("a", 3), ("b", 3), ("c", 3), ("c", 4), ("d", 5)]:
+        cache.keep(key, key, kilobytes)
+        assert key != "c" or cache.cached("a")
+    assert list(map(cache.cached, "abcd")) == [None, None, "c", "d"]

@@ -9,9 +9,12 @@ import triton
 import triton.language as tl
 
 import trinorm
+from trinorm.ops.registry import OPERATIONS
 from trinorm.runtime.backend import KernelUnavailable
 from trinorm.runtime.device import device_facts
 from trinorm.runtime.plan.launch import Launch, compile_together
+from trinorm.runtime.verify.random_pass import RandomPass
+from trinorm.tuning.buckets import plans_of
 
 
 @triton.jit
@@ -29,26 +32,25 @@ def test_a_kernel_that_does_not_fit_is_unavailable_to_every_plan(device, monkeyp
             Launch(square, (1,), device_facts(device), x, y, SIZE=64).build()
 
 
-def test_no_room_to_load_a_kernel_does_not_lose_it(device, monkeypatch):
-    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    monkeypatch.setattr(Launch, "_shortcut", lambda *_: None)
-    monkeypatch.setattr(Launch, "compile", mock.Mock(side_effect=[RuntimeError("CUDA: out of memory"), {(1, 1, 1): 1}]))
-    launch = Launch(square, (1,), device_facts(device), None, None, SIZE=32)
-    with pytest.raises(torch.OutOfMemoryError, match="no room to load square"):
-        launch.build()
-    launch.build()
-    assert Launch.compile.call_count == 2
-
-
 @pytest.mark.gpu
 def test_a_shortcut_that_does_not_fit_the_launcher_gives_way_to_tritons_own(device, monkeypatch):
-    def misfit(stream, addresses):
-        raise TypeError("function takes exactly 14 arguments")
-
+    misfit = mock.Mock(side_effect=TypeError("function takes exactly 14 arguments"))
     monkeypatch.setattr(Launch, "_shortcut", lambda *_: misfit)
     x = torch.randn(5, 64, device=device)
     for _ in range(2):
         torch.testing.assert_close(trinorm.layer_norm(x, 64), torch.nn.functional.layer_norm(x, (64,)))
+    assert misfit.call_count == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(bool(torch.version.hip), reason="the shortcuts are for NVIDIA's launcher")
+@pytest.mark.parametrize("operation", OPERATIONS, ids=lambda operation: operation.name)
+def test_every_shortcut_passes_its_trial(operation, device):
+    plan = next(
+        plans_of(RandomPass(operation, next(iter(operation.cases.examples(True))), False), device_facts(device))
+    )
+    plan.build()
+    assert plan.launches and all(launch.direct for launch in plan.launches)
 
 
 def test_new_kernels_compile_at_the_same_time_and_an_error_is_left_for_the_build(device, monkeypatch):

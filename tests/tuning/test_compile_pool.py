@@ -23,7 +23,7 @@ def kernel(X):
 SCRIPT = """
 import glob, json, os, sys
 import torch, triton
-import fragile
+import fragile, starved
 from support.targets import TARGETS
 from support.toy_operation import Config, double_kernel
 from trinorm.runtime.plan.launch import Launch
@@ -44,6 +44,8 @@ invalid = pool.submit(plan(1024, Config(48), facts))
 crashing = pool.submit(Launch(fragile.kernel, [1], facts, x))
 report |= {"jobs": len(set(jobs)), "causes": [job.result() for job in jobs], "invalid": invalid.result()}
 report |= {"crashing": crashing.result(), "binaries": binaries()}
+killed = pool.submit(starving := Launch(starved.kernel, [1], facts, x))
+report["killed"] = killed.result()
 pool.close()
 
 triton.runtime.driver.set_active(CompileOnlyDriver(facts))
@@ -55,6 +57,7 @@ report["binaries after launching"] = binaries()
 sys.executable = "/no/such/python"
 pool = compile_pool.CompilePool()
 report["known"] = pool.submit(launches[0]) is jobs[0]
+report["killed is known"] = pool.submit(starving) is killed
 report["without workers"] = pool.submit(plan(1024, Config(512), facts)).result()
 pool.close()
 
@@ -70,6 +73,9 @@ print(json.dumps(report | {"runs": len(open("runs").read())}))
 def report(tmp_path_factory):
     folder = tmp_path_factory.mktemp("script")
     (folder / "fragile.py").write_text(FRAGILE)
+    (folder / "starved.py").write_text(
+        FRAGILE.replace("os._exit(134)", "os.kill(os.getpid(), 9)").replace("1.0", "2.0")
+    )
     (folder / "script.py").write_text(SCRIPT)
     env = {
         name: value for name, value in os.environ.items() if name not in ("TRITON_INTERPRET", "CUDA_VISIBLE_DEVICES")
@@ -92,6 +98,10 @@ def test_only_a_crash_keeps_the_caller_from_trying_itself(report):
     assert report["crashing"] == "the compiler crashed"
     assert report["invalid"] is None
     assert report["without workers"] is None
+
+
+def test_a_worker_that_was_killed_for_memory_is_not_remembered(report):
+    assert "memory runs out" in report["killed"] and not report["killed is known"]
 
 
 def test_the_users_script_runs_once_and_no_worker_is_left(report):

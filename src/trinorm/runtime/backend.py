@@ -9,6 +9,7 @@ from trinorm.runtime.internals import variable_reader
 
 BACKENDS = ("hopper", "triton", "torch")
 TORCH_IS_REQUESTED = "TRINORM_BACKEND is torch"
+NO_TRITON = "Triton is not installed. PyTorch's builds for Linux bring it: reinstall torch with its dependencies"
 
 # Each changes with its variable, and is quick enough for the key of every call.
 backend_setting = variable_reader("TRINORM_BACKEND")
@@ -21,6 +22,14 @@ class CannotServe(Exception):
 
 class KernelUnavailable(RuntimeError):
     """A kernel could not be imported, compiled or loaded. Nothing has run."""
+
+
+class PassingFailure(KernelUnavailable):
+    """Its cause may pass, as a file system's fault does. `retry_at` is a time of `time.monotonic`."""
+
+    def __init__(self, cause: str, retry_at: float = 0.0) -> None:
+        super().__init__(cause)
+        self.retry_at = retry_at
 
 
 def requested_backend() -> str:
@@ -66,7 +75,7 @@ def device_obstacle(backend: str, facts: DeviceFacts) -> str | None:
         return f"it needs Ampere or later, and {facts.name} is {facts.arch}"
     version = triton_version()
     if version is None:
-        return "Triton is not installed"
+        return NO_TRITON
     if backend == "hopper" and tuple(map(int, version.split(".")[:2])) < (3, 6):
         return f"it needs Triton 3.6 or later, and {version} is installed"
     return None

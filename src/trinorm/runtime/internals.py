@@ -11,14 +11,18 @@ import os
 import pkgutil
 import re
 import sys
+import threading
 import types
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+
+from trinorm.runtime.plan.driver import beside_captures
+from trinorm.runtime.signals import raise_if_interruption
 
 Result = TypeVar("Result")
 # From the stream and the pointers' addresses.
@@ -57,6 +61,10 @@ def variable_reader(name: str) -> Callable[[], object]:
     if _environment is None:
         return functools.partial(os.environ.get, name)
     return functools.partial(_environment.get, os.environ.encodekey(name))
+
+
+# The modules of the threads that pin a loader's memory and that wait for the compiler's processes.
+TORCHS_BACKGROUND_THREADS = ("torch.utils.data._utils.pin_memory", "torch._inductor.compile_worker")
 
 
 # Modes and transforms
@@ -101,7 +109,8 @@ def lacks_storage(tensor: Tensor) -> bool:
     """True for the tensors of `vmap` and of batched gradients, which look plain."""
     try:
         tensor.untyped_storage()
-    except RuntimeError:
+    except RuntimeError as error:
+        raise_if_interruption(error)
         return True
     return False
 
@@ -170,7 +179,8 @@ def on_fresh_thread(function: Callable[[], Result], device: torch.device) -> Res
         if stream is not None:
             torch.cuda.set_device(device)
             torch.cuda.set_stream(stream)
-        return function()
+        with beside_captures(device):
+            return function()
 
     with ThreadPoolExecutor(1, thread_name_prefix="trinorm") as thread:
         return thread.submit(call).result()
@@ -232,28 +242,45 @@ def launch_hooks() -> Callable[[], bool]:
     return are_set
 
 
+_compiling = threading.local()
+
+
+@contextlib.contextmanager
+def without_printing_ptx() -> Iterator[None]:
+    """When the assembler fails, Triton prints the whole kernel before it raises. Other threads' output is untouched."""
+    compiler = private("triton.backends.nvidia.compiler")
+    if compiler is not None:
+        vars(compiler).setdefault("print", _print_unless_ours)
+    try:
+        _compiling.is_ours = True
+        yield
+    finally:
+        _compiling.is_ours = False
+
+
+def _print_unless_ours(*values: Any, **options: Any) -> None:
+    if not (getattr(_compiling, "is_ours", False) and "please share the reproducer" in str(values)):
+        print(*values, **options)
+
+
 def build_launcher(compiled: Any) -> None:
     if launcher := private(_CUDA_LAUNCHER):
         launcher(compiled.src, compiled.metadata)
 
 
 def direct_launch(compiled: Any, grid: Sequence[int], tail: Sequence[Any]) -> DirectLaunch | None:
-    """Calls the C function that `compiled[grid](*pointers, *tail)` would end in."""
-    with contextlib.suppress(Exception):
-        return _calling(compiled.run.launch, compiled, grid, tail)
-    return None
+    """Calls the C function that `compiled[grid](*pointers, *tail)` would end in. On another release it may raise."""
+    return _calling(compiled.run.launch, compiled, grid, tail)
 
 
 def launch_encoder(compiled: Any, grid: Sequence[int], tail: Sequence[Any]) -> Callable[..., Any] | None:
     """Like `direct_launch`, for tensor descriptors. It encodes them, and returns the C call without making it."""
-    with contextlib.suppress(Exception):
-        encode = compiled.run.launch
-        cells = dict(zip(encode.__code__.co_freevars, encode.__closure__, strict=True))
-        launcher = cells["launcher"].cell_contents
-        cells["launcher"] = types.CellType(functools.partial(functools.partial, launcher))
-        dry = types.FunctionType(encode.__code__, encode.__globals__, closure=tuple(cells.values()))
-        return _calling(dry, compiled, grid, tail)
-    return None
+    encode = compiled.run.launch
+    cells = dict(zip(encode.__code__.co_freevars, encode.__closure__, strict=True))
+    launcher = cells["launcher"].cell_contents
+    cells["launcher"] = types.CellType(functools.partial(functools.partial, launcher))
+    dry = types.FunctionType(encode.__code__, encode.__globals__, closure=tuple(cells.values()))
+    return _calling(dry, compiled, grid, tail)  # type: ignore[no-any-return]
 
 
 def _calling(function: Any, compiled: Any, grid: Sequence[int], tail: Sequence[Any]) -> Any:
@@ -285,6 +312,12 @@ class DriverKernel(NamedTuple):
 
 
 _C_TYPES = {"i32": ctypes.c_int32, "i64": ctypes.c_int64, "fp32": ctypes.c_float}
+
+
+def is_plain_launch(compiled: Any) -> bool:
+    """Whether it asks the driver for no cluster, no cooperative grid and no early start."""
+    facts = compiled.metadata
+    return facts.num_ctas == 1 and not any(getattr(facts, f"launch_{how}", 0) for how in ("cooperative_grid", "pdl"))
 
 
 def driver_kernel(compiled: Any, arguments: Sequence[Any]) -> DriverKernel:

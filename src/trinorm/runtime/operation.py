@@ -71,6 +71,8 @@ class Operation:
     gradients: Callable[[Tensors, Any, Mapping[str, Shape | None]], Tensors] | None = None
     # The inputs to which kernels give no gradient. Where one needs it, the reference serves.
     constants: tuple[str, ...] = ()
+    # In place of a backward planner: the outputs from other operations and plain torch, which autograd differentiates.
+    composed: Callable[[Tensors, Any], Tensors] | None = None
     # An output that is the sum of two inputs, which reach the other outputs only through it; then those two.
     sum_of: tuple[str, str, str] | None = None
     # The input that each output overwrites in an in-place call, where that input is given.
@@ -81,6 +83,11 @@ class Operation:
     remedy: str = ""
     # Whether users cannot call it. What an exported program names must open for good, so an export gets its reference.
     is_private: bool = False
+    # By group, the inputs that each layer of a stack has for itself. `stacks.stacked` makes the operation for a stack.
+    groups: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    stack_of: "Operation | None" = None
+    # The inputs that change between the steps of a run. `Plan.once` marks the work that needs none of them.
+    changing: tuple[str, ...] = ()
 
     @property
     def operator_prefix(self) -> str:
@@ -89,7 +96,7 @@ class Operation:
     @property
     def trains(self) -> bool:
         """Whether it has a backward pass of its own."""
-        return self.constants != self.inputs
+        return self.constants != self.inputs and self.composed is None
 
     def settle(self, inputs: Tensors, autocast: torch.dtype | None, arguments: tuple[Any, ...]) -> Any:
         return arguments if isinstance(arguments, self.options) else self.check(inputs, autocast, *arguments)

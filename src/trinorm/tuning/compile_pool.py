@@ -28,6 +28,8 @@ _SECONDS_TO_COMPILE = 90
 _WORKER = (
     "import sys; sys.path[:] = sys.argv[2:]; from trinorm.tuning.compile_worker import serve; serve(int(sys.argv[1]))"
 )
+# It says nothing about the launch.
+KILLED = "the compiler was killed, as it is when the host's memory runs out"
 
 # What earlier pools of this process compiled. Tuning one more bucket of the same kernels then starts no process.
 _finished: dict[Hashable, "Future[str | None]"] = {}
@@ -49,7 +51,8 @@ class CompilePool:
         return self._jobs[variant]
 
     def close(self) -> None:
-        _finished.update({variant: job for variant, job in self._jobs.items() if job.done()})
+        done = {variant: job for variant, job in self._jobs.items() if job.done()}
+        _finished.update({variant: job for variant, job in done.items() if job.exception() or job.result() != KILLED})
         self._threads.shutdown(wait=False, cancel_futures=True)
         with self._lock:
             self._closed = True
@@ -113,7 +116,9 @@ class _Worker:
                 return f"compiling took over {seconds} s"
             self._connection.recv_bytes()
         except (EOFError, OSError):
-            return "the compiler crashed"
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(1)
+            return KILLED if self._process.returncode == -signal.SIGKILL else "the compiler crashed"
         return None
 
 

@@ -8,7 +8,7 @@ from typing import Any, Generic
 
 import torch
 
-from trinorm.runtime.backend import KernelUnavailable
+from trinorm.runtime.backend import KernelUnavailable, PassingFailure
 from trinorm.runtime.verify.random_pass import worst_error
 from trinorm.runtime.verify.timing import queued_time
 from trinorm.tuning.tunable import Config
@@ -54,6 +54,9 @@ def search(trial: Trial[Config], configs: Sequence[Config], incumbent: Config) -
             run = trial.prepare(config)
             _check(run, expected, trial.tolerance)
             times[config] = queued_time(run, repeats=5, seconds=0.004)
+        except PassingFailure:
+            # It says nothing about this configuration, so no ranking may be kept.
+            raise
         except KernelUnavailable as error:
             skipped[config] = str(error)
         except WrongResult as error:

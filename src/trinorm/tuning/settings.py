@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import platformdirs
 
+from trinorm.runtime.signals import raise_if_interruption
+
 NO_FOLDER = "there is no home folder for your tuning tables. Set TRINORM_CACHE_DIR to an absolute path."
 
 _warned: set[str] = set()
@@ -26,7 +28,8 @@ class Settings(NamedTuple):
         """None where it lies in a home that the user lacks, as in a container run under a bare user id."""
         try:
             return Path(self.cache_dir or platformdirs.user_cache_dir("trinorm")).expanduser()
-        except RuntimeError:
+        except RuntimeError as error:
+            raise_if_interruption(error)
             return None
 
     @property

@@ -9,6 +9,7 @@ from trinorm.runtime.backend import KernelUnavailable
 from trinorm.runtime.device import DeviceFacts
 from trinorm.runtime.plan.cache import forget_plans
 from trinorm.runtime.plan.record import Plan
+from trinorm.runtime.signals import raise_if_interruption
 from trinorm.runtime.torch.tracing import is_capturing, is_traced
 from trinorm.tuning import storage
 from trinorm.tuning.buckets import buckets_of
@@ -100,6 +101,7 @@ class _Store:
         except TableError as error:
             storage.warn_of_unusable(error)
         except OSError as error:
+            raise_if_interruption(error)
             cause = error.strerror or error
             warn_once(f"trinorm cannot save tuning results in {folder}, so they serve this process alone: {cause}")
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from trinorm.runtime.device import DeviceFacts
+from trinorm.runtime.signals import raise_if_interruption
 
 FORMAT = 1
 LARGEST_FILE = 16_000_000
@@ -116,10 +117,12 @@ def _read(path: Path, *, may_be_export: bool) -> list[Table]:
             return [_parse_table(table) for table in _expect(document["tables"], list, "tables")]
         return [_parse_table(document)]
     except OSError as error:
+        raise_if_interruption(error)
         raise TableError(f"{path} cannot be read: {error.strerror}") from error
     except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
         raise TableError(f"{path} is not valid JSON: {error}") from error
     except ValueError as error:
+        raise_if_interruption(error)
         raise TableError(f"{path} is not a usable tuning table: {error}") from error
 
 

@@ -14,7 +14,7 @@ from trinorm.runtime.backend import KernelUnavailable, is_interpreting, triton_v
 from trinorm.runtime.device import DeviceFacts
 from trinorm.runtime.internals import on_fresh_thread
 from trinorm.tuning.buckets import Bucket
-from trinorm.tuning.compile_pool import CompilePool
+from trinorm.tuning.compile_pool import KILLED, CompilePool
 from trinorm.tuning.lookup import Choice
 from trinorm.tuning.search import Ranking, Run, search
 from trinorm.tuning.table import Entry, Gpu, Table, fields_of
@@ -81,6 +81,8 @@ def _wait(jobs: Jobs) -> Iterator[tuple[Any, str | None]]:
 
 
 def _measure(task: Task, facts: DeviceFacts, configs: Sequence[Any], unbuildable: dict[Any, str]) -> Outcome:
+    if KILLED in unbuildable.values():
+        return Outcome(task, None, KILLED)
     tried: list[Any] = [None]
 
     def prepare(config: Any) -> Run:

@@ -1,7 +1,5 @@
 """What the contract test's cases leave out: broadcasting, graphs and training."""
 
-from unittest import mock
-
 import pytest
 import torch
 from support.accuracy import assert_as_accurate
@@ -9,7 +7,6 @@ from support.accuracy import assert_as_accurate
 from trinorm.ops.diffusion_transformer import cases, reference
 from trinorm.ops.diffusion_transformer.api import DIFFUSION_TRANSFORMER, diffusion_layer
 from trinorm.ops.diffusion_transformer.weights import LayerWeights
-from trinorm.runtime.plan import graphs
 from trinorm.runtime.plan.launch import recording
 from trinorm.runtime.verify.random_pass import draw, relative_error, widened
 
@@ -63,27 +60,6 @@ def test_a_call_allocates_only_its_result_and_one_workspace(device):
     y = call(inputs)
     assert torch.cuda.memory_stats()["allocation.all.allocated"] - before == 2
     assert torch.equal(y, watched)
-
-
-@pytest.mark.gpu
-def test_a_graph_follows_new_values_and_addresses_and_their_number_is_bounded(device, monkeypatch):
-    pytest.importorskip("cuda.bindings.driver")
-    monkeypatch.setattr(graphs, "_MOST_GRAPHS", len(graphs._graphs) + 2)
-    launch = mock.create_autospec(graphs.Graph.launch, side_effect=graphs.Graph.launch)
-    monkeypatch.setattr(graphs.Graph, "launch", launch)
-    for length in (70, 71, 72):
-        inputs = layer(device, (2, length), optional=["third_weight"])
-        launch.reset_mock()
-        calls = []
-        for name in ("x", "x", "x", "pair", "mask", "key_weight", "condition"):
-            inputs = inputs | {name: torch.randn_like(inputs[name]) / 4}
-            # None waits for the last, and none can have its tensors' addresses.
-            calls.append((inputs, call(inputs)))
-        assert all(torch.equal(y, fused(given)) for given, y in calls)
-        inputs["query_weight"].neg_()
-        assert torch.equal(call(inputs), fused(inputs))
-        assert launch.call_count == 6
-    assert len(graphs._graphs) == graphs._MOST_GRAPHS
 
 
 def test_training_runs_on_the_kernels_of_attention(device):

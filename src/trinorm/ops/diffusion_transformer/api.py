@@ -7,10 +7,9 @@ from trinorm.ops import arguments
 from trinorm.ops.diffusion_transformer import reference
 from trinorm.ops.diffusion_transformer.cases import CASES
 from trinorm.ops.diffusion_transformer.weights import LAYER_NAMES, LayerWeights, conditioned_shapes
-from trinorm.ops.pair_bias_attention.api import trains
 from trinorm.ops.pair_bias_attention.checks import check_attention, check_weights
 from trinorm.ops.pair_bias_attention.reference import Options, fused_core
-from trinorm.runtime.arithmetic import autocast_dtype, choose_arithmetic
+from trinorm.runtime.arithmetic import choose_arithmetic
 from trinorm.runtime.operation import Operation
 from trinorm.runtime.plan.record import Shape, Tensors
 from trinorm.runtime.torch.tie import tie
@@ -37,9 +36,6 @@ def diffusion_layer(
     dimensions broadcast to those of `x`. The other arguments are as in `pair_bias_attention`.
     """
     tensors = (x, condition, pair, mask, keys, update_mask, *weights[0], *weights[1], *weights[2], *weights[3])
-    if trains(tensors):
-        inputs = dict(zip(_INPUTS, tensors, strict=True))
-        return _in_training(inputs, _options(x, autocast_dtype(x), heads, eps, precision))["y"]  # type: ignore[no-any-return]
     return _run(tensors, (heads, eps, precision))[0]  # type: ignore[no-any-return]
 
 
@@ -71,7 +67,8 @@ DIFFUSION_TRANSFORMER = Operation(
     reference=reference.diffusion_layer,
     planners="trinorm.ops.diffusion_transformer.plan",
     cases=CASES,
-    constants=_INPUTS,
+    constants=("mask", "update_mask"),
+    composed=_in_training,
     remedy="Try fewer samples in a call.",
 )
 _run = tie(DIFFUSION_TRANSFORMER)

@@ -15,6 +15,7 @@ from trinorm.ops.norm.small_calls import REFUSALS, TOO_SMALL, suits_torch
 from trinorm.runtime.attempt import before_reference, under_way
 from trinorm.runtime.operation import Operation
 from trinorm.runtime.plan.record import Shape, Tensors
+from trinorm.runtime.signals import raise_if_interruption
 from trinorm.runtime.torch.tie import tie
 
 
@@ -44,8 +45,8 @@ def layer_norm(
         if gate is None and not weight_offset and suits_torch(input, shape, weight, bias, out_dtype, True):
             output, under_way.why_not = torch.layer_norm(input, shape, weight, bias, eps, False), TOO_SMALL
             return output
-    except REFUSALS:
-        pass
+    except REFUSALS as error:
+        raise_if_interruption(error)
     if type(input) is Tensor and input.is_nested and gate is None:
         return _nested_layer_norm(input, shape, weight, bias, eps, weight_offset, out_dtype)
     arguments = ("layer_norm", shape, eps, weight_offset, out_dtype, None, False, gate_first, gate_activation)
@@ -70,8 +71,8 @@ def rms_norm(
         if gate is None and not weight_offset and suits_torch(input, shape, weight, None, out_dtype, False):
             output, under_way.why_not = torch.rms_norm(input, shape, weight, eps), TOO_SMALL
             return output
-    except REFUSALS:
-        pass
+    except REFUSALS as error:
+        raise_if_interruption(error)
     arguments = ("rms_norm", shape, eps, weight_offset, out_dtype, None, False, gate_first, gate_activation)
     return _run((input, None, weight, None, gate), arguments)[0]
 

@@ -8,11 +8,10 @@ from trinorm.ops.pair_bias_attention.cases import CASES
 from trinorm.ops.pair_bias_attention.checks import check_attention, check_weights
 from trinorm.ops.pair_bias_attention.reference import Options, fused_core
 from trinorm.ops.pair_bias_attention.weights import ATTENTION_NAMES, OPTIONAL, AttentionWeights
-from trinorm.runtime.arithmetic import autocast_dtype, choose_arithmetic
+from trinorm.runtime.arithmetic import choose_arithmetic
 from trinorm.runtime.operation import Operation
 from trinorm.runtime.plan.record import Shape, Tensors
 from trinorm.runtime.torch.tie import tie
-from trinorm.runtime.torch.tracing import are_plain_types
 
 _INPUTS = ("x", "pair", "mask", "keys", "norm_weight", "norm_bias", *ATTENTION_NAMES)
 
@@ -39,15 +38,7 @@ def pair_bias_attention(
         norm_weight: that of the norm of `x`. Without it, `x` is normalized already.
     """
     tensors = (x, pair, mask, keys, norm_weight, norm_bias, *weights)
-    if trains(tensors):
-        inputs = dict(zip(_INPUTS, tensors, strict=True))
-        return _in_training(inputs, _options(x, autocast_dtype(x), heads, eps, precision))["y"]  # type: ignore[no-any-return]
     return _run(tensors, (heads, eps, precision))[0]  # type: ignore[no-any-return]
-
-
-def trains(tensors: tuple[Tensor | None, ...]) -> bool:
-    needs_gradient = torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in tensors)
-    return needs_gradient and are_plain_types(map(type, tensors))
 
 
 def _in_training(inputs: Tensors, options: Options) -> Tensors:
@@ -74,7 +65,8 @@ PAIR_BIAS_ATTENTION = Operation(
     reference=reference.pair_bias_attention,
     planners="trinorm.ops.pair_bias_attention.plan",
     cases=CASES,
-    constants=_INPUTS,
+    constants=("mask",),
+    composed=_in_training,
     remedy="Try fewer samples in a call.",
 )
 _run = tie(PAIR_BIAS_ATTENTION)

@@ -1,5 +1,7 @@
-"""The one cache of finished plans and encoded launches. Keys hold shapes, strides, dtypes and options, never values."""
+"""The one cache of plans, graphs and encoded launches. Keys hold shapes, dtypes, options or addresses, never values."""
 
+import threading
+from collections import OrderedDict
 from collections.abc import Hashable, Iterable
 from typing import Any
 
@@ -10,24 +12,38 @@ _MOST_KILOBYTES = 64_000
 _PAST_ANY_OFFSET = 1 << 44
 
 _entries: dict[Hashable, Any] = {}
+# The oldest first. Noting each use instead would cost every call time.
+_sizes: OrderedDict[Hashable, int] = OrderedDict()
 _kilobytes = 0
+_one_change = threading.RLock()
 
 cached = _entries.get
 
 
 def keep(key: Hashable, value: Any, kilobytes: int) -> None:
     global _kilobytes
-    if _kilobytes + kilobytes > _MOST_KILOBYTES:
-        forget_plans()
-    _entries[key] = value
-    _kilobytes += kilobytes
+    with _one_change:
+        forget(key)
+        while _sizes and _kilobytes + kilobytes > _MOST_KILOBYTES:
+            forget(next(iter(_sizes)))
+        _sizes[key], _entries[key] = kilobytes, value
+        _kilobytes += kilobytes
+
+
+def forget(key: Hashable) -> None:
+    global _kilobytes
+    with _one_change:
+        _entries.pop(key, None)
+        _kilobytes -= _sizes.pop(key, 0)
 
 
 def forget_plans() -> None:
     """Make every later call plan again, as it must once the tuning tables have changed."""
     global _kilobytes
-    _entries.clear()
-    _kilobytes = 0
+    with _one_change:
+        _entries.clear()
+        _sizes.clear()
+        _kilobytes = 0
 
 
 def describe(tensors: Iterable[Any]) -> list[Hashable]:

@@ -1,119 +1,181 @@
-"""CUDA graphs of a plan's launches, for layers that are called again and again, as a sampler's are.
+"""CUDA graphs that are put together node by node, which unlike a capture disturbs no other thread.
 
-A graph holds addresses and never values, and each call first points it at its own tensors, so it cannot go stale. It is
-put together node by node, because a capture would break what other threads do meanwhile. That takes `cuda-bindings`,
-which torch's later releases bring along.
+A graph holds addresses and never values, and each call first points it at its own tensors, so it cannot go stale.
 """
 
 import ctypes
-import importlib
+import functools
 import itertools
+import operator
 import threading
 import weakref
-from collections import Counter, defaultdict
-from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
 
-from trinorm.runtime.plan.launch import Launch
+import torch
 
-# Building a graph takes as long as several calls.
-_CALLS_BEFORE_A_GRAPH = 2
-_MOST_GRAPHS, _MOST_COUNTS = 512, 8192
+from trinorm.runtime import internals
+from trinorm.runtime.plan import driver
+from trinorm.runtime.plan.cache import cached, keep
+from trinorm.runtime.plan.launch import Launch, recordings
+from trinorm.runtime.plan.replay import Runner, Script, is_ready
+from trinorm.runtime.plan.workspace import Address, Workspace, addresses_of
+from trinorm.runtime.signals import raise_if_interruption
 
-_graphs: dict[Hashable, "Graph"] = {}
-_counts: Counter[Hashable] = Counter()
-_one_build = threading.Lock()
+# Kernels take longer to fill this much than the host takes to allocate its parts singly.
+_LARGEST_WORKSPACE = 512 << 20
+# Fewer kernels are launched as soon singly.
+_FEWEST_NODES = 3
+_KILOBYTES_A_NODE = 6
 
-built_graph = _graphs.get
-# By operation, why one of its plans in this process asked for a graph and has none.
+# By operation, why one of its plans in this process asked for one graph and has none, or several.
 without_graphs: dict[str, str] = {}
 
 
-class Address(NamedTuple):
-    base: int  # the index of one of a call's tensors
-    offset: int
-
-
 class Graph:
-    """These launches in turn. `bases` are the addresses of a call's tensors. The caller has the GPU's context."""
+    """These steps of a workspace, all plain kernels. The caller has the GPU's context, and is `beside_captures`."""
 
-    def __init__(self, launches: Sequence[Launch], addresses: Sequence[list[Any]], bases: list[Any]) -> None:
-        self._driver = driver = importlib.import_module("cuda.bindings.driver")
+    def __init__(self, workspace: Workspace, indices: Sequence[int], bases: list[Any]) -> None:
+        self._cuda = cuda = driver.library()
         self._bases, self._lock = bases, threading.Lock()
         self._nodes: list[tuple[Any, Any]] = []
         self._memory: list[Any] = []  # of the nodes' parameters
         # By base: each node that reads it, with the parameter and its offset.
         self._readers: dict[int, list[tuple[int, Any, int]]] = defaultdict(list)
-        [outline] = _checked(driver.cuGraphCreate(0))
-        weakref.finalize(self, driver.cuGraphDestroy, outline).atexit = False
-        for launch, own in zip(launches, addresses, strict=True):
-            settings, previous = self._settings(launch, own), [node for node, _ in self._nodes[-1:]]
-            [node] = _checked(driver.cuGraphAddKernelNode(outline, previous or None, len(previous), settings))
+        outline, self._executable = ctypes.c_void_p(), ctypes.c_void_p()
+        weakref.finalize(self, _destroy, outline, self._executable, workspace.device).atexit = False
+        driver.check(cuda.cuGraphCreate(ctypes.byref(outline), 0))
+        for index in indices:
+            node, settings = ctypes.c_void_p(), self._settings(workspace.steps[index], workspace.addresses[index])
+            previous = ctypes.byref(self._nodes[-1][0]) if self._nodes else None
+            count = ctypes.c_size_t(bool(self._nodes))
+            driver.check(cuda.cuGraphAddKernelNode(ctypes.byref(node), outline, previous, count, settings))
             self._nodes.append((node, settings))
-        [self._executable] = _checked(driver.cuGraphInstantiate(outline, 0))
-        # The driver waits for any launch of it that is under way.
-        weakref.finalize(self, driver.cuGraphExecDestroy, self._executable).atexit = False
+        driver.check(cuda.cuGraphInstantiateWithFlags(ctypes.byref(self._executable), outline, ctypes.c_uint64(0)))
+        update = cuda.cuGraphExecKernelNodeSetParams
+        self._updates = [functools.partial(update, self._executable, *node) for node in self._nodes]
 
     def launch(self, stream: int, bases: list[Any]) -> None:
         with self._lock:
-            # After an interruption in here, no address counts as known.
-            known, self._bases, moved = self._bases, [None] * len(bases), set()
-            for base in [base for base, address in enumerate(known) if address != bases[base]]:
-                for index, parameter, offset in self._readers[base]:
-                    parameter.value = bases[base] + offset
-                    moved.add(index)
-            # Launches that are already queued keep their parameters.
-            for index in moved:
-                _checked(self._driver.cuGraphExecKernelNodeSetParams(self._executable, *self._nodes[index]))
-            self._bases = bases
-            _checked(self._driver.cuGraphLaunch(self._executable, stream))
+            if changed := [*itertools.compress(itertools.count(), map(operator.ne, bases, self._bases))]:
+                self._point_at(bases, changed)
+            driver.check(self._cuda.cuGraphLaunch(self._executable, ctypes.c_void_p(stream)))
+
+    def _point_at(self, bases: list[Any], changed: list[int]) -> None:
+        # After an interruption in here, no address counts as known.
+        self._bases, moved = [None] * len(bases), set()
+        for base in changed:
+            for index, parameter, offset in self._readers[base]:
+                parameter.value = bases[base] + offset
+                moved.add(index)
+        # Launches that are already queued keep their parameters.
+        for index in moved:
+            if status := self._updates[index]():
+                driver.check(status)
+        self._bases = bases
 
     def _settings(self, launch: Launch, addresses: list[Any]) -> Any:
         """Those of the next node."""
-        kernel, settings = launch.for_the_driver(addresses), self._driver.CUDA_KERNEL_NODE_PARAMS()
-        settings.func = function = self._driver.CUfunction(kernel.function)
-        answers = (self._driver.cuFuncGetParamInfo(function, index) for index in itertools.count())
-        sizes = [size for _, _, size in itertools.takewhile(lambda answer: not int(answer[0]), answers)]
-        if sizes != [ctypes.sizeof(each) for each in kernel.types]:
+        kernel, parameters = launch.for_the_driver(addresses), []
+        if driver.parameter_sizes(kernel.function) != list(map(ctypes.sizeof, kernel.types)):
             raise RuntimeError(f"{launch.name} takes other parameters than its signature shows")
-        parameters = []
         for kind, value in zip(kernel.types, kernel.values, strict=True):
             parameters.append(kind(self._bases[value.base] + value.offset if isinstance(value, Address) else value))
             if isinstance(value, Address):
                 self._readers[value.base].append((len(self._nodes), parameters[-1], value.offset))
         table = (ctypes.c_void_p * len(parameters))(*map(ctypes.addressof, parameters))
         self._memory += [parameters, table]
-        settings.kernelParams, settings.sharedMemBytes = ctypes.addressof(table), kernel.shared_memory
-        settings.gridDimX, settings.gridDimY, settings.gridDimZ = launch.grid
-        settings.blockDimX, settings.blockDimY, settings.blockDimZ = kernel.threads, 1, 1
-        return settings
+        block = (kernel.threads, 1, 1)
+        node = driver.KernelNode(kernel.function, launch.grid, block, kernel.shared_memory, ctypes.addressof(table))
+        return ctypes.byref(node)
 
 
-def is_due(key: Hashable) -> bool:
-    """Count a call that has no graph, and tell whether it should get one."""
-    if len(_counts) >= _MOST_COUNTS:
-        _counts.clear()
-    _counts[key] += 1
-    return _counts[key] >= _CALLS_BEFORE_A_GRAPH
+def _destroy(outline: ctypes.c_void_p, executable: ctypes.c_void_p, device: torch.device) -> None:
+    """The driver lets any launch that is under way finish."""
+    with driver.beside_captures(device):
+        if executable:
+            driver.library().cuGraphExecDestroy(executable)
+        if outline:
+            driver.library().cuGraphDestroy(outline)
 
 
-def build_graph(
-    key: Hashable, launches: Sequence[Launch], addresses: Sequence[list[Any]], bases: list[Any]
-) -> str | None:
-    """Or tell why these launches cannot be a graph with this driver and this release of Triton."""
-    try:
-        graph = Graph(launches, addresses, bases)
-    except (ImportError, AttributeError, KeyError, TypeError, ValueError, RuntimeError) as error:
-        return repr(error)
-    with _one_build:
-        if len(_graphs) >= _MOST_GRAPHS:
-            del _graphs[next(iter(_graphs))]
-        _graphs[key] = graph
-        del _counts[key]
-    return None
+class Chain:
+    """All steps of a workspace: a graph for each stretch of plain kernels, and the other steps singly between them.
+
+    Where the driver or this release of Triton allows no graph, every step runs singly.
+    """
+
+    def __init__(self, workspace: Workspace, bases: list[Any], name: str) -> None:
+        self._workspace = workspace
+        self._links: list[tuple[Graph | None, Sequence[int]]] = [(None, range(len(workspace.steps)))]
+        stretches = _stretches(workspace.steps)
+        try:
+            self._links = [(Graph(workspace, part, bases) if fits else None, part) for fits, part in stretches]
+        except torch.OutOfMemoryError:
+            raise
+        except (AttributeError, KeyError, TypeError, ValueError, RuntimeError) as error:
+            raise_if_interruption(error)
+            without_graphs.setdefault(name, repr(error))
+
+    def launch(self, stream: int, held: list[Any], bases: list[Any]) -> None:
+        for graph, indices in self._links:
+            if graph is None:
+                self._workspace.run(indices, stream, held, bases)
+            else:
+                graph.launch(stream, bases)
 
 
-def _checked(answer: Sequence[Any]) -> Sequence[Any]:
-    if int(answer[0]):
-        raise RuntimeError(f"the CUDA driver answered {answer[0]!r}")
-    return answer[1:]
+def _stretches(steps: Sequence[Any]) -> list[tuple[bool, list[int]]]:
+    """The steps' indices in runs, each with whether it makes a graph."""
+    runs = itertools.groupby(range(len(steps)), lambda index: steps[index].fits_a_node)
+    return [(fits and len(part) >= _FEWEST_NODES, part) for fits, part in ((fits, list(run)) for fits, run in runs)]
+
+
+def shortfall(steps: Sequence[Any]) -> str | None:
+    """Why a chain of these steps is not one graph, with perhaps some steps before and after it."""
+    count, others = sum(fits for fits, _ in _stretches(steps)), [step for step in steps if not step.fits_a_node]
+    if count == 1 or not others:
+        return None
+    return f"{len(others)} of its {len(steps)} steps, such as {others[0].name}, are not plain CUDA kernels"
+
+
+def runner_with_graphs(script: Script, plainly: Runner, owner: int, name: str) -> Runner:
+    """All buffers but the results are one allocation. A tensor that comes back in the slot `owner` gets a chain."""
+    results = [slot for slot in script.results if slot is not None]
+    outer = [*range(script.given), *results]
+    workspace, device, index = Workspace(script, outer), script.device, script.device.index
+    if workspace.size > _LARGEST_WORKSPACE:
+        without_graphs.setdefault(name, f"its temporaries pass {_LARGEST_WORKSPACE >> 20} MiB")
+        return plainly
+    if reason := shortfall(script.steps):
+        without_graphs.setdefault(name, reason)
+    allocators = [*map(script.allocator, results), workspace.allocate]
+    returned = [slot and outer.index(slot) for slot in script.results]
+    identity, steps, has_hooks = object(), range(len(script.steps)), internals.launch_hooks()
+    is_capturing, relaxed = torch.cuda.is_current_stream_capturing, driver.beside_captures(device)
+
+    def launch(held: list[Any], bases: list[Any]) -> None:
+        stream = internals.current_stream(index)
+        if is_capturing():
+            return workspace.run(steps, stream, held, bases)
+        key = (identity, stream, bases[owner])
+        chain = cached(key)
+        if chain:
+            return chain.launch(stream, held, bases)  # type: ignore[no-any-return]
+        workspace.run(steps, stream, held, bases)
+        # Building a graph takes as long as several calls, so the first one only leaves a mark.
+        if chain is None:
+            keep(key, False, kilobytes=1)
+        else:
+            keep(key, Chain(workspace, bases, name), kilobytes=_KILOBYTES_A_NODE * len(steps))
+
+    def run(held: list[Any]) -> list[Any]:
+        if recordings or has_hooks() or not is_ready(index):
+            return plainly(held)
+        with relaxed:
+            held += [allocate() for allocate in allocators]
+            launch(held, addresses_of(held))
+        return [None if at is None else held[at] for at in returned]
+
+    return run

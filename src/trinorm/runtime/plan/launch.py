@@ -13,9 +13,11 @@ import torch
 from torch import Tensor
 
 from trinorm.runtime import internals
-from trinorm.runtime.backend import KernelUnavailable, is_interpreting
+from trinorm.runtime.backend import is_interpreting
 from trinorm.runtime.device import DeviceFacts
+from trinorm.runtime.plan import failures
 from trinorm.runtime.plan.cache import cached, keep
+from trinorm.runtime.signals import raise_if_interruption
 
 Record = tuple["Launch", Sequence[Any]]
 
@@ -25,8 +27,9 @@ recordings: list[list[Record]] = []
 _one_build = threading.Lock()
 # A CUDA graph may replay a kernel long after its plan is gone.
 _loaded: dict[int, Any] = {}
-_unbuildable: dict[Hashable, str] = {}
 _met: set[Hashable] = set()
+# It is aligned, and lies in the first page, which nothing maps.
+_NO_TENSORS_ADDRESS = 1024
 
 
 @contextlib.contextmanager
@@ -107,28 +110,49 @@ class Launch:
         arguments = self._arguments(self.tensors)
         # Fusing multiplications with additions is the default only up to Triton 3.9.
         settings = {"grid": self.grid, "enable_fp_fusion": True, **self.settings}
-        compiled = self.kernel.warmup(*arguments, **settings)
-        hints = self.evict_first and internals.evicting_first(compiled, self.evict_first)
-        return self.kernel.warmup(*arguments, **settings, **hints) if hints else compiled
+        with internals.without_printing_ptx():
+            compiled = self.kernel.warmup(*arguments, **settings)
+            hints = self.evict_first and internals.evicting_first(compiled, self.evict_first)
+            return self.kernel.warmup(*arguments, **settings, **hints) if hints else compiled
 
     def build(self) -> None:
         """Compile and load the kernel on the current device, or raise `KernelUnavailable`."""
         if is_interpreting():
             return
-        if _unbuildable and self.variant in _unbuildable:
-            raise KernelUnavailable(_unbuildable[self.variant])
+        failures.raise_if_known(self)
         try:
-            with _one_build:
-                compiled = self.compile()
-                # Loads the binary, and refuses one that needs more than the card has.
-                self._through_triton = compiled[self.grid]
+            try:
+                compiled = self._load()
+            except OSError as error:
+                # Triton's cache may be on a network's file system.
+                raise_if_interruption(error)
+                compiled = self._load()
         except Exception as error:
-            if "out of memory" in str(error):
-                raise torch.OutOfMemoryError(f"there is no room to load {self.name}: {error}") from error
-            _unbuildable[self.variant] = f"{self.name} cannot be built for {self.facts.name}: {error!r}"
-            raise KernelUnavailable(_unbuildable[self.variant]) from error
+            raise failures.remember(self, error) from error
         _loaded[id(compiled)] = self._compiled = compiled
-        self.direct = self._shortcut(compiled)
+        try:
+            # A shortcut that fails later could not be told from a launch that has run. An empty grid runs nothing.
+            if trial := self._shortcut((0, 0, 0)):
+                trial(0, [None if tensor is None else _NO_TENSORS_ADDRESS for tensor in self.tensors])
+                self.direct = self._shortcut(self.grid)
+        except Exception as error:
+            raise_if_interruption(error)
+
+    @property
+    def fits_a_node(self) -> bool:
+        """Whether, once built, it is no more than a function, a grid, addresses and numbers."""
+        return self.direct is not None and not self._is_described and internals.is_plain_launch(self._compiled)
+
+    @property
+    def _is_described(self) -> bool:
+        return any(isinstance(pointer, Described) for pointer in self.pointers)
+
+    def _load(self) -> Any:
+        with _one_build:
+            compiled = self.compile()
+            # Loads the binary, and refuses one that needs more than the card has.
+            self._through_triton = compiled[self.grid]
+        return compiled
 
     def for_the_driver(self, addresses: Sequence[Any]) -> internals.DriverKernel:
         return internals.driver_kernel(self._compiled, [*self._arguments(addresses), *self._tail])
@@ -145,11 +169,11 @@ class Launch:
             for pointer in self.pointers
         ]
 
-    def _shortcut(self, compiled: Any) -> internals.DirectLaunch | None:
-        if any(isinstance(pointer, Described) for pointer in self.pointers):
-            encode = internals.launch_encoder(compiled, self.grid, self._tail)
+    def _shortcut(self, grid: Sequence[int]) -> internals.DirectLaunch | None:
+        if self._is_described:
+            encode = internals.launch_encoder(self._compiled, grid, self._tail)
             return encode and self._encoding_once(encode)
-        direct = internals.direct_launch(compiled, self.grid, self._tail)
+        direct = internals.direct_launch(self._compiled, grid, self._tail)
         if direct is None or not any(isinstance(pointer, tuple) for pointer in self.pointers):
             return direct
         ends = itertools.accumulate((len(each) if isinstance(each, tuple) else 1 for each in self.pointers), initial=0)

@@ -1,5 +1,6 @@
 """An operation's two passes over plain tensors, as routes."""
 
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -36,9 +37,24 @@ def backward(operation: Operation, given: Tensors, options: Any, wanted: Mapping
     return route_of(operation, call, is_backward=True)
 
 
+def prepare(operation: Operation, inputs: Tensors, options: Any) -> Callable[[], Sequence[Any]]:
+    """Returns a function that gives the outputs for the values that the changing inputs then have."""
+
+    def plan() -> Route:
+        call = dataclasses.replace(operation.forward_call(inputs, options), changing=operation.changing)
+        chosen = route_of(operation, call, is_backward=False)
+        if chosen.why_no_kernel is None:
+            return chosen
+        return chosen._replace(run=_announced(lambda held: [lambda: chosen.run([*held])], chosen.why_no_kernel))
+
+    [repeat], count = run_cached((operation, options, "run"), list(inputs.values()), plan), len(operation.outputs)
+    return lambda: repeat()[:count]
+
+
 def route_of(operation: Operation, call: Call, *, is_backward: bool) -> Route:
     def similar() -> list[RandomPass]:
-        return [RandomPass(operation, case, is_backward) for case in operation.cases.like(call.given, call.options)]
+        cases = operation.cases.like(call.given, call.options)
+        return [RandomPass(operation.stack_of or operation, case, is_backward) for case in cases]
 
     return route(call, device_facts(_device(call.given)), similar)
 

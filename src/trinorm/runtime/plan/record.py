@@ -6,7 +6,7 @@ nothing: a launch needs only their addresses.
 
 import contextlib
 import pkgutil
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,8 +15,12 @@ from torch import Tensor
 
 from trinorm.runtime.backend import CannotServe, is_interpreting
 from trinorm.runtime.device import DeviceFacts
+from trinorm.runtime.plan.driver import beside_captures
+from trinorm.runtime.plan.graphs import runner_with_graphs
 from trinorm.runtime.plan.launch import Launch, compile_together
+from trinorm.runtime.plan.prepared import preparing
 from trinorm.runtime.plan.replay import Function, Runner, Script, bind_context
+from trinorm.runtime.signals import raise_if_interruption
 
 # By name. One that is absent is None.
 Tensors = Mapping[str, Any]
@@ -40,6 +44,7 @@ class Call:
     results: Mapping[str, Shape | str | None]  # a name is that of the given tensor which the result overwrites
     options: Any
     is_training: bool = False  # whether a backward pass will follow this one
+    changing: tuple[str, ...] | None = None  # of a call that prepares a run: the given tensors that each step changes
 
 
 class Plan:
@@ -67,10 +72,15 @@ class Plan:
         self.common: dict[str, Tensor] = {}
         self._steps: list[Launch | Function] = []
         self._last_steps: list[Function] = []
+        self._once: set[int] = set()  # the identities of steps
         self._buffers: list[Any] = [None if tensor is None else stand_in(tensor) for tensor in call.given.values()]
         self._given_count = len(self._buffers)
+        self._given = {id(buffer.untyped_storage()) for buffer in self._buffers if buffer is not None}
         own = dict(zip(call.given, self._buffers, strict=True))
-        given = {name: self.copy(own[name]) if _is_lazy(tensor) else own[name] for name, tensor in call.given.items()}
+        self._changing = None if call.changing is None else [list(own).index(name) for name in call.changing]
+        self._overwrites = any(isinstance(result, str) for result in call.results.values())
+        with self.once():
+            given = {n: self.copy(own[n]) if _is_lazy(tensor) else own[n] for n, tensor in call.given.items()}
         results: dict[str, Any] = {}
         self._results: list[Any] = []
         for name, result in call.results.items():
@@ -81,7 +91,6 @@ class Plan:
             else:
                 results[name] = result and self.new(*result)
             self._results.append(own[result] if isinstance(result, str) else results[name])
-        self._overwrites = any(isinstance(result, str) for result in call.results.values())
         pkgutil.resolve_name(call.planner)(self, given, results, call.options)
         self._steps += reversed(self._last_steps)
 
@@ -99,6 +108,17 @@ class Plan:
         self._buffers.append(torch.empty(tuple(shape), dtype=dtype, device="meta"))
         return self._buffers[-1]
 
+    @contextlib.contextmanager
+    def once(self) -> Iterator[None]:
+        """A run takes the steps in here when it is prepared, and never again. Any other call takes them in turn.
+
+        They may use only the inputs that are not `changing`, and buffers that such steps began. No other step may
+        overwrite what they wrote.
+        """
+        earlier = set(map(id, self._steps))
+        yield
+        self._once |= set(map(id, self._steps)) - earlier
+
     def launch(self, kernel: Any, grid: Sequence[int], *pointers: Any, **settings: Any) -> None:
         """The arguments are `Launch`'s."""
         self._steps.append(Launch(kernel, grid, self.facts, *pointers, **settings))
@@ -109,7 +129,11 @@ class Plan:
 
     def copy(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         copied = self.new(tensor.shape, dtype or tensor.dtype)
-        self.call(Tensor.copy_, copied, tensor)
+        # Between two kernels, a step of torch's would cut the graph in two.
+        goes_first = (
+            self.graph_owner is not None and not self._overwrites and id(tensor.untyped_storage()) in self._given
+        )
+        self._steps.insert(0 if goes_first else len(self._steps), Function(Tensor.copy_, (copied, tensor)))
         return copied
 
     def dense(self, tensor: Any) -> Any:
@@ -122,7 +146,8 @@ class Plan:
         """A view where there is one, else a copy."""
         try:
             return tensor.view(tuple(shape))
-        except RuntimeError:
+        except RuntimeError as error:
+            raise_if_interruption(error)
             return self.copy(tensor).view(tuple(shape))
 
     def write_back(self, result: Tensor, written: Tensor) -> None:
@@ -142,7 +167,7 @@ class Plan:
 
             cause = fault(any(buffer is not None and buffer.dtype == torch.bfloat16 for buffer in self._buffers))
             self.require(cause is None, f"Triton's interpreter {cause}")
-        with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
+        with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext(), beside_captures(device):
             if device.type == "cuda":
                 bind_context()
                 if not is_interpreting():
@@ -151,10 +176,13 @@ class Plan:
                 launch.build()
 
         script = Script(self._steps, self._buffers, self._given_count, self._results, device)
+        if self._changing is not None:
+            once = {index for index, step in enumerate(self._steps) if id(step) in self._once}
+            return preparing(script, once, self._changing, self.name)
         run = script.runner(allocates_first=self._overwrites)
-        if self.graph_owner is None or self._overwrites:
+        if self.graph_owner is None or self._overwrites or device.type != "cuda":
             return run
-        return script.runner_with_graphs(run, self.graph_owner, self.name)
+        return runner_with_graphs(script, run, script.slot(self.graph_owner), self.name)
 
 
 def stand_in(tensor: Tensor) -> Tensor:

@@ -56,8 +56,20 @@ class Saving:
         gradients[second] = gradients[first]
         return gradients
 
+    def _unpacked(self, ctx: Any) -> Any:
+        try:
+            return ctx.saved_tensors
+        except RuntimeError as error:
+            if "modified by an inplace operation" not in str(error):
+                raise
+            raise RuntimeError(
+                f"a tensor that trinorm's {self.operation.name} read was overwritten before backward(), as by "
+                "`h += layer(h)`. A module that keeps its own copy of its input allows that, but the fused one keeps "
+                f"none. Write `h = h + layer(h)`, or leave the module unpatched. Torch says: {error}"
+            ) from None
+
     def _run(self, ctx: Any, upstream: Sequence[Any], wanted: list[Shape | None]) -> list[Any]:
-        operation, given = self.operation, [*ctx.saved_tensors, *upstream]
+        operation, given = self.operation, [*self._unpacked(ctx), *upstream]
 
         def named() -> tuple[Any, ...]:
             shapes = dict(zip(operation.inputs, wanted, strict=True))
@@ -66,7 +78,9 @@ class Saving:
         is_batched = any([type(gradient) is Tensor and internals.lacks_storage(gradient) for gradient in upstream])
         if self._has_kept and not (torch.is_grad_enabled() or is_batched or needs_reference(given)):
             if is_traced():
-                if all(type(tensor) in PLAIN_TYPES or internals.is_tracers_own(tensor) for tensor in given):
+                if operation in traced_backward and all(
+                    type(tensor) in PLAIN_TYPES or internals.is_tracers_own(tensor) for tensor in given
+                ):
                     return traced_backward[operation](given, wanted, self.options)
             elif are_plain_types(map(type, given)):
                 internals.release_saved_tensors(ctx)

@@ -4,12 +4,13 @@
 |---|---|
 | Plain tensors | Its cached plan, inside an `autograd.Function` if it needs a gradient. An operator would cost more host time than small kernels take. |
 | Under a tracer, where kernels may serve | The custom operators, which run the same plans. An export of a private operation gets the reference. |
+| With a gradient, but no backward planner | The operation's composed form. |
 | With a DTensor | The operation's sharded form. |
 | Any other: transforms, ONNX, subclasses, second derivatives | The reference. |
 """  # noqa: E501
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -29,8 +30,9 @@ from trinorm.runtime.backend import (
 from trinorm.runtime.internals import dispatch_mode_count, is_exporting, is_tracers_own, is_transformed, may_autocast
 from trinorm.runtime.operation import Operation
 from trinorm.runtime.plan import passes
-from trinorm.runtime.plan.cache import cached, describe
+from trinorm.runtime.plan.cache import cached, describe, keep
 from trinorm.runtime.plan.record import Tensors
+from trinorm.runtime.signals import raise_if_interruption
 from trinorm.runtime.torch.gradients import Saving, differentiable
 from trinorm.runtime.torch.operators import register_operators
 from trinorm.runtime.torch.tracing import PLAIN_TYPES, are_plain_types, has_dtensor, is_traced, needs_reference
@@ -47,7 +49,8 @@ class NeedsGradient(ValueError, RuntimeError):
 
 @functools.cache
 def tie(operation: Operation) -> Tied:
-    through_operators = register_operators(operation)
+    # An operator takes at most 64 arguments.
+    through_operators: Any = None if operation.stack_of else register_operators(operation)
     has_products = "arithmetic" in operation.options._fields
 
     def run(tensors: Sequence[Any], arguments: tuple[Any, ...], inplace: bool = False) -> Sequence[Any]:
@@ -72,7 +75,8 @@ def tie(operation: Operation) -> Tied:
                 *describe(tensors),
             )
             planned = cached(key)
-        except (TypeError, RuntimeError):
+        except (TypeError, RuntimeError) as error:
+            raise_if_interruption(error)
             # An argument that cannot be hashed, or a tensor without strides or storage. The checks name a bad one.
             inputs, options = _checked(operation, tensors, arguments, inplace)
             return _run_reference(operation, inputs, options, inplace, _NOT_PLAIN)
@@ -94,6 +98,8 @@ def tie(operation: Operation) -> Tied:
         if needs_reference(tensors):
             before_reference("it is under a transform")
             return _outputs(operation, operation.reference(inputs, options), inputs, inplace)
+        if _is_composed(operation, inputs) and not _has_subclass(tensors):
+            return _run_composed(operation, options, tensors)
         if reason := _why_no_operator(operation, inputs):
             return _run_reference(operation, inputs, options, inplace, reason)
         return through_operators(inputs, options, inplace, _needing_gradient(inputs, operation.inputs) is not None)
@@ -119,8 +125,18 @@ def _needing_gradient(inputs: Tensors, names: Sequence[str]) -> str | None:
 
 
 def _unserved_gradient(operation: Operation, inputs: Tensors) -> str | None:
-    name = _needing_gradient(inputs, operation.constants)
+    name = _needing_gradient(inputs, operation.constants if operation.trains else operation.inputs)
     return None if name is None else f"its kernels give {name} no gradient"
+
+
+def _is_composed(operation: Operation, inputs: Tensors) -> bool:
+    return operation.composed is not None and _needing_gradient(inputs, operation.inputs) is not None
+
+
+def _run_composed(operation: Operation, options: Any, tensors: Sequence[Any]) -> Sequence[Any]:
+    assert operation.composed is not None
+    results = operation.composed(dict(zip(operation.inputs, tensors, strict=True)), options)
+    return [results[name] for name in operation.outputs]
 
 
 def _plan(operation: Operation, inputs: Tensors, options: Any, inplace: bool, key: Any) -> Tied:
@@ -132,6 +148,11 @@ def _plan(operation: Operation, inputs: Tensors, options: Any, inplace: bool, ke
         names = operation.inputs
         return lambda tensors: _run_reference(operation, dict(zip(names, tensors, strict=True)), options, False, reason)
 
+    if _is_composed(operation, inputs):
+        composed = functools.partial(_run_composed, operation, options)
+        if key:
+            keep(key, composed, kilobytes=4 + len(inputs) // 4)
+        return composed
     if reason := _unserved_gradient(operation, inputs):
         return by_autograd(reason)
     route = passes.forward(operation, inputs, options, training=training, inplace=inplace)
@@ -163,10 +184,16 @@ def _outputs(operation: Operation, results: Tensors, inputs: Tensors, inplace: b
     ]
 
 
+def _has_subclass(tensors: Iterable[Any]) -> bool:
+    return any(type(tensor) not in PLAIN_TYPES and not is_tracers_own(tensor) for tensor in tensors)
+
+
 def _why_no_operator(operation: Operation, inputs: Tensors) -> str | None:
     """Where no kernel can serve, a compiler does better with the plain operations than with an opaque one."""
-    if not is_traced() or any(type(each) not in PLAIN_TYPES and not is_tracers_own(each) for each in inputs.values()):
+    if not is_traced() or _has_subclass(inputs.values()):
         return _NOT_PLAIN
+    if operation.stack_of:
+        return "a stack has no operator"
     if operation.is_private and is_exporting():
         return "it is being exported"
     backend, first = requested_backend(), inputs[operation.inputs[0]]

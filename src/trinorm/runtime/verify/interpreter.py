@@ -6,6 +6,8 @@ import torch
 import triton
 import triton.language as tl
 
+from trinorm.runtime.signals import raise_if_interruption
+
 
 @functools.cache
 def fault(needs_bfloat16: bool) -> str | None:
@@ -14,6 +16,7 @@ def fault(needs_bfloat16: bool) -> str | None:
     try:
         _sum_squares[(1,)](x, y, 2)
     except Exception as error:
+        raise_if_interruption(error)
         return f"cannot run a loop with this NumPy: {error}"
     return None if torch.equal(y, (2 / 3 * x.float()).to(dtype)) else "rounds and multiplies bfloat16 wrongly"
 
