@@ -10,6 +10,7 @@ import trinorm
 from trinorm.ops.norm.triton.configs import Config
 from trinorm.runtime.plan.launch import recording
 
+pytestmark = pytest.mark.usefixtures("either_routing")
 each_norm = pytest.mark.parametrize("function", CENTERS)
 
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from trinorm.ops.norm.key import Key
 from trinorm.ops.norm.layouts import kernel_layout
 from trinorm.ops.norm.options import Options
+from trinorm.ops.norm.triton.configs import Settings
 from trinorm.runtime.plan.record import Plan
 from trinorm.runtime.sizes import round_up
 
@@ -38,7 +39,7 @@ def fixed_key(key: Key, x: Tensor, options: Options) -> Key:
     return replace(key, size="large", channel_first=_channel_first(x, options))
 
 
-def fixed_settings(key: Key, settings: dict[str, Any]) -> dict[str, Any]:
+def fixed_settings(key: Key, settings: Settings) -> Settings:
     moves = key.channel_first != "neither"
     return {
         "ALIGN": 1 if moves else math.gcd(8, settings["width"]),

@@ -9,6 +9,7 @@ from trinorm.ops.norm.invariance import evenly_aligned
 from trinorm.ops.norm.layouts import layout_of
 from trinorm.ops.norm.options import Options
 from trinorm.ops.norm.triton.backward import differentiate
+from trinorm.ops.norm.triton.configs import BackwardPointers, ForwardPointers
 from trinorm.ops.norm.triton.forward import normalize
 from trinorm.runtime.backend import is_batch_invariant
 from trinorm.runtime.plan.record import Plan, Tensors
@@ -28,7 +29,9 @@ def forward(plan: Plan, given: Tensors, results: Tensors, options: Options) -> N
     if total is not None and total is given["residual"]:
         plan.write_back(total, total := residual)
     weight, bias = _vector(plan, given["weight"]), _vector(plan, given["bias"])
-    normalize(plan, (x, residual, gate, weight, bias, y, total, results["statistics"]), options, is_invariant)
+    normalize(
+        plan, ForwardPointers(x, residual, gate, weight, bias, y, total, results["statistics"]), options, is_invariant
+    )
 
 
 def backward(plan: Plan, given: Tensors, results: Tensors, options: Options) -> None:
@@ -46,7 +49,7 @@ def backward(plan: Plan, given: Tensors, results: Tensors, options: Options) -> 
     x, gate, ds = (_rows(plan, given.get(name), options.input_axis, options) for name in names)
     dy = _rows(plan, given["grad_y"], options.output_axis, options)
     weight, bias, statistics = (_vector(plan, given.get(name)) for name in ("weight", "bias", "statistics"))
-    pointers = (x, gate, weight, bias, statistics, dy, ds, dx, dr, results["gate"])
+    pointers = BackwardPointers(x, gate, weight, bias, statistics, dy, ds, dx, dr, results["gate"])
     differentiate(plan, pointers, results["weight"], results["bias"], options)
 
 

@@ -1,6 +1,5 @@
 """The backward pass for rows that fit in registers, and the choice between it and the streamed one."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +15,7 @@ from trinorm.ops.norm.options import Options
 from trinorm.ops.norm.triton.configs import (
     LEAST_BLOCKS,
     VECTOR,
+    BackwardPointers,
     Config,
     Settings,
     can_shift,
@@ -132,8 +132,9 @@ TUNABLE = Tunable("norm.backward", Key, candidates)
 GATED = Tunable("norm.gated_backward", Key, gated_candidates)
 
 
-def differentiate(plan: Plan, pointers: Sequence[Any], dw: Tensor | None, db: Tensor | None, options: Options) -> None:
-    """`pointers` are the kernel's, up to the gate's gradient."""
+def differentiate(
+    plan: Plan, pointers: BackwardPointers, dw: Tensor | None, db: Tensor | None, options: Options
+) -> None:
     x, gate, _, _, _, dy, ds, *gradients = pointers
     key, groups = key_of(x, dy, gate if options.gating else ds, options, is_backward=True), group_count(x, options)
     dense = torch.empty(x.shape, device="meta")
@@ -162,7 +163,9 @@ def differentiate(plan: Plan, pointers: Sequence[Any], dw: Tensor | None, db: Te
         launch(plan, kernel, grid, (*pointers, dw, db, *row_sums), settings)
         return
     count = grid[-1] if groups is None else grid[-1] * config.rows // groups
-    shares = [None if total is None else plan.new((count, total.numel()), torch.float32) for total in (dw, db)]
+    shares: list[Any] = [
+        None if total is None else plan.new((count, total.numel()), torch.float32) for total in (dw, db)
+    ]
     launch(plan, kernel, grid, (*pointers, *shares, *row_sums), settings)
     add_shares(
         plan, [(each, total.view(-1)) for each, total in zip(shares, (dw, db), strict=True) if total is not None]
@@ -181,7 +184,7 @@ def _resident_settings(settings: Settings, dtype: torch.dtype, config: Config, f
         kept = config.warps * facts.warp_size * loaded // config.block
     # Triton pipelines only loads of four bytes or more.
     prefetches = facts.capability > 0 and (config.prefetch or settings["ALIGN"] * dtype.itemsize < 4)
-    more = {
+    more: Settings = {
         "KEPT": min(max(kept, 1), config.rows),
         "REREAD": config.reread,
         "DX_LIKE_X": settings["dx_layout"] == settings["x_layout"],

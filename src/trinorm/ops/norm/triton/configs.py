@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple, TypedDict, cast
 
 from torch import Tensor
 
@@ -25,7 +25,75 @@ _MOST_CHUNKS = 32
 _SHIFTED_WIDTHS = range(385, 8192, 2)
 _SHORTEST_RUN = 16  # of columns, which is a sector in 16 bits
 
-Settings = dict[str, Any]
+
+class ForwardPointers(NamedTuple):
+    """In the kernels' order."""
+
+    x: Tensor
+    residual: Tensor | None
+    gate: Tensor | None
+    weight: Tensor | None
+    bias: Tensor | None
+    y: Tensor
+    total: Tensor | None
+    statistics: Tensor | None
+
+
+class BackwardPointers(NamedTuple):
+    """In the kernels' order, up to the shares of the weight's and the bias's gradients."""
+
+    x: Tensor
+    gate: Tensor | None
+    weight: Tensor | None
+    bias: Tensor | None
+    statistics: Tensor | None
+    dy: Tensor
+    ds: Tensor | None
+    dx: Tensor | None
+    dr: Tensor | None
+    dg: Tensor | None
+
+
+class Settings(TypedDict, total=False):
+    """The values that the kernels of one pass choose from, by parameter name, and Triton's options."""
+
+    x_layout: tuple[int, ...]
+    r_layout: tuple[int, ...]
+    s_layout: tuple[int, ...]
+    y_layout: tuple[int, ...]
+    g_layout: tuple[int, ...] | None
+    dx_layout: tuple[int, ...]
+    dy_layout: tuple[int, ...]
+    ds_layout: tuple[int, ...]
+    row_blocks: int
+    row_count: int
+    groups: int | None
+    width: int
+    eps: float
+    weight_offset: float
+    whole_rows: bool  # whether no row may be cut into segments
+    CENTER: bool
+    GATE: str
+    SILU: bool
+    REFINE: bool
+    ROWS: int
+    BLOCK: int
+    CHUNKS: int
+    SHIFTED: bool
+    STAGES: int
+    SPREAD: int
+    X_CHANNEL_FIRST: bool
+    DY_CHANNEL_FIRST: bool
+    ALIGN: int
+    LARGE: bool
+    KEPT: int
+    REREAD: bool
+    DX_LIKE_X: bool
+    PREFETCH: int
+    AHEAD: int
+    num_warps: int
+    maxnreg: int
+    enable_fp_fusion: bool
 
 
 @dataclass(frozen=True)
@@ -106,9 +174,10 @@ def common_settings(
     first = layouts["x_layout"]
     largest = max(2 * first.row_count, first.width, *(layout.last_offset for layout in layouts.values()))
     turn = VECTOR if shifted else 1
+    arguments = {name: (first.width,) if shifted else layout.argument for name, layout in layouts.items()}
     return {
         "g_layout": None,
-        **{name: (first.width,) if shifted else layout.argument for name, layout in layouts.items()},
+        **cast(Settings, arguments),
         "row_blocks": ceil_div(first.row_count, config.rows * turn) * turn,
         "groups": groups,
         "row_count": first.row_count,
@@ -145,7 +214,9 @@ def launch(
 ) -> None:
     """With those of the settings that this kernel takes."""
     names = {*kernel.arg_names, "num_warps", "maxnreg", "enable_fp_fusion"}
-    plan.launch(kernel, grid, *pointers, **{name: value for name, value in (settings | more).items() if name in names})
+    plan.launch(
+        kernel, grid, *pointers, **{name: value for name, value in {**settings, **more}.items() if name in names}
+    )
 
 
 def cut_rows(settings: Settings, config: Config, facts: DeviceFacts) -> tuple[tuple[int, int], int]:

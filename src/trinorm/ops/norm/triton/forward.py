@@ -4,9 +4,6 @@ A program holds ROWS rows as CHUNKS tiles of BLOCK columns. CHUNKS need not be a
 wastes no lanes, and the tiles are added lane by lane before the one reduction across threads.
 """
 
-from collections.abc import Sequence
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
@@ -19,6 +16,7 @@ from trinorm.ops.norm.triton.configs import (
     MOST_THREADS,
     VECTOR,
     Config,
+    ForwardPointers,
     can_shift,
     common_settings,
     group_count,
@@ -92,8 +90,7 @@ TUNABLE = Tunable("norm.forward", Key, candidates)
 GATED = Tunable("norm.gated_forward", Key, candidates)
 
 
-def normalize(plan: Plan, pointers: Sequence[Any], options: Options, is_invariant: bool) -> None:
-    """`pointers` are the kernel's."""
+def normalize(plan: Plan, pointers: ForwardPointers, options: Options, is_invariant: bool) -> None:
     x, residual, gate, _, _, y, total, _ = pointers
     key = key_of(x, y, gate if options.gating else residual, options, is_backward=False)
     layouts = {

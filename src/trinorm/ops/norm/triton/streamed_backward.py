@@ -1,8 +1,5 @@
 """The backward pass for rows of any width: first the sums along each row, then the gradients, column by column."""
 
-from collections.abc import Sequence
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
@@ -11,6 +8,7 @@ from torch import Tensor
 from trinorm.blocks.triton.sums import add_shares
 from trinorm.ops.norm.triton.configs import (
     LEAST_BLOCKS,
+    BackwardPointers,
     Config,
     Settings,
     cut_rows,
@@ -39,7 +37,7 @@ from trinorm.runtime.sizes import ceil_div
 
 
 def start_streamed(
-    plan: Plan, pointers: Sequence[Any], config: Config, settings: Settings
+    plan: Plan, pointers: BackwardPointers, config: Config, settings: Settings
 ) -> tuple[tuple[int, ...], tuple[Tensor | None, ...]]:
     """Takes the sums along the rows. Returns the grid of `norm_streamed_backward`, and its last pointer."""
     x, gate, weight, _, statistics, dy, _, dx, _, _ = pointers

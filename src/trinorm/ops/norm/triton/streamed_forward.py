@@ -3,9 +3,6 @@
 Where there are too few rows to fill the GPU, each row is cut into segments of `span` tiles, one a program.
 """
 
-from collections.abc import Sequence
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
@@ -13,6 +10,7 @@ import triton.language as tl
 from trinorm.ops.norm.triton.configs import (
     MOST_SEGMENTS,
     Config,
+    ForwardPointers,
     Settings,
     cut_rows,
     launch,
@@ -37,8 +35,8 @@ from trinorm.ops.norm.triton.tiles import (
 from trinorm.runtime.plan.record import Plan
 
 
-def normalize_streamed(plan: Plan, pointers: Sequence[Any], config: Config, settings: Settings) -> None:
-    x, residual, gate, weight, bias, y, total, statistics = pointers
+def normalize_streamed(plan: Plan, pointers: ForwardPointers, config: Config, settings: Settings) -> None:
+    x, residual, gate, _, _, _, total, statistics = pointers
     (grid, span), row_count = cut_rows(settings, config, plan.facts), settings["row_count"]
     if grid[1] > 1:
         moments = plan.new((grid[1], 2, row_count), torch.float32)
@@ -46,7 +44,7 @@ def normalize_streamed(plan: Plan, pointers: Sequence[Any], config: Config, sett
         segments = {"segment_count": grid[1], "segment_width": span * config.block, "SEGMENTS": MOST_SEGMENTS}
         launch(plan, norm_segment_moments, grid, (x, residual, gate, total, moments), settings, span=span)
         launch(plan, norm_merge_moments, (row_count,), (moments, statistics), settings, num_warps=1, **segments)
-    pointers = (x, residual, gate, weight, bias, y, total, statistics)
+    pointers = pointers._replace(statistics=statistics)
     launch(plan, norm_streamed_forward, grid, pointers, settings, span=span, CUT=grid[1] > 1)
 
 
