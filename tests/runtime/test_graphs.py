@@ -14,14 +14,17 @@ from support.triangles import make_case
 from tqdm import TMonitor, tqdm
 
 import trinorm
+from trinorm.ops.diffusion_transformer.api import DIFFUSION_TRANSFORMER
 from trinorm.ops.triangle_multiply import api as update
 from trinorm.runtime.device import device_facts
 from trinorm.runtime.plan import cache, graphs, prepared
 from trinorm.runtime.plan.capture import rival_thread
 from trinorm.runtime.plan.launch import recording
 from trinorm.runtime.plan.record import Plan
+from trinorm.runtime.plan.replay import Script
 from trinorm.runtime.torch.run import prepare
 from trinorm.runtime.torch.tie import tie
+from trinorm.runtime.verify.random_pass import RandomPass
 from trinorm.runtime.verify.timing import capturable_stream
 
 
@@ -219,3 +222,19 @@ def test_a_run_stays_on_its_stream(device):
     run = prepare(operation, tensors, (False,))
     with capturable_stream(), pytest.raises(RuntimeError, match="stay on the stream"):
         run(tensors[0])
+
+
+def test_a_layer_with_absent_inputs_gives_the_same_bits_on_one_workspace(device, monkeypatch):
+    """As inside the user's own capture, which needs no driver."""
+    operation = DIFFUSION_TRANSFORMER
+    case = next(iter(operation.cases.examples(device.type == "cuda")))
+    call = RandomPass(operation, case, False).call(device)
+    plan = Plan(call, "triton", device_facts(device))
+    with recording():
+        [expected] = plan.build()([*call.given.values()])
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    monkeypatch.setattr(graphs.internals, "current_stream", lambda index: None)
+    script = Script(plan._steps, plan._buffers, len(call.given), plan._results, plan.facts.device)
+    run = graphs.runner_with_graphs(script, None, script.slot(plan.graph_owner), "layer")
+    assert any(tensor is None for tensor in call.given.values())
+    assert torch.equal(run([*call.given.values()])[0], expected)

@@ -143,7 +143,8 @@ def shortfall(steps: Sequence[Any]) -> str | None:
 def runner_with_graphs(script: Script, plainly: Runner, owner: int, name: str) -> Runner:
     """All buffers but the results are one allocation. A tensor that comes back in the slot `owner` gets a chain."""
     results = [slot for slot in script.results if slot is not None]
-    outer = [*range(script.given), *results]
+    is_present = [buffer is not None for buffer in script.buffers[: script.given]]
+    outer = [*itertools.compress(range(script.given), is_present), *results]
     workspace, device, index = Workspace(script, outer), script.device, script.device.index
     if workspace.size > _LARGEST_WORKSPACE:
         without_graphs.setdefault(name, f"its temporaries pass {_LARGEST_WORKSPACE >> 20} MiB")
@@ -151,7 +152,7 @@ def runner_with_graphs(script: Script, plainly: Runner, owner: int, name: str) -
     if reason := shortfall(script.steps):
         without_graphs.setdefault(name, reason)
     allocators = [*map(script.allocator, results), workspace.allocate]
-    returned = [slot and outer.index(slot) for slot in script.results]
+    returned, owners_base = [slot and outer.index(slot) for slot in script.results], outer.index(owner)
     identity, steps, has_hooks = object(), range(len(script.steps)), internals.launch_hooks()
     is_capturing, relaxed = torch.cuda.is_current_stream_capturing, driver.beside_captures(device)
 
@@ -159,7 +160,7 @@ def runner_with_graphs(script: Script, plainly: Runner, owner: int, name: str) -
         stream = internals.current_stream(index)
         if is_capturing():
             return workspace.run(steps, stream, held, bases)
-        key = (identity, stream, bases[owner])
+        key = (identity, stream, bases[owners_base])
         chain = cached(key)
         if chain:
             return chain.launch(stream, held, bases)  # type: ignore[no-any-return]
@@ -170,11 +171,11 @@ def runner_with_graphs(script: Script, plainly: Runner, owner: int, name: str) -
         else:
             keep(key, Chain(workspace, bases, name), kilobytes=_KILOBYTES_A_NODE * len(steps))
 
-    def run(held: list[Any]) -> list[Any]:
+    def run(given: list[Any]) -> list[Any]:
         if recordings or has_hooks() or not is_ready(index):
-            return plainly(held)
+            return plainly(given)
         with relaxed:
-            held += [allocate() for allocate in allocators]
+            held = [*itertools.compress(given, is_present), *[allocate() for allocate in allocators]]
             launch(held, addresses_of(held))
         return [None if at is None else held[at] for at in returned]
 

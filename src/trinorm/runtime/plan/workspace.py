@@ -68,5 +68,5 @@ def lay_out(sizes: Mapping[int, int], lifetimes: Mapping[int, Lifetime]) -> tupl
     return starts, total
 
 
-def addresses_of(held: Iterable[Tensor | None]) -> list[Any]:
-    return [None if tensor is None else tensor.data_ptr() for tensor in held]
+def addresses_of(held: Iterable[Tensor]) -> list[int]:
+    return [*map(Tensor.data_ptr, held)]
