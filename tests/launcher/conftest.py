@@ -62,7 +62,8 @@ class Launcher:
 
     @staticmethod
     def closing_lines(errors):
-        return [line.removeprefix("trinorm: ") for line in errors.splitlines() if line.startswith("trinorm: ")]
+        ours = [line.removeprefix("trinorm: ") for line in errors.splitlines() if line.startswith("trinorm: ")]
+        return [line for line in ours if not line.startswith("Compiling kernels")]
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ import importlib, numpy, scipy.stats, torch
 from trinorm.launcher.tools import _INITIALIZERS
 
 scipys = scipy.stats.truncnorm
-for name in _INITIALIZERS:
+for name in _INITIALIZERS.values():
     module, results = importlib.import_module(name), []
     assert module.truncnorm is not scipys
     scipys.rvs, own = None, scipys.rvs

@@ -19,9 +19,8 @@ _VARIABLE = "TRINORM_RUN"
 
 
 def join() -> None:
-    signals = _without_package("launcher", "signals.py")
     # The first to be registered is the last to run.
-    atexit.register(signals.keep_status_of_ctrl_c)
+    atexit.register(_keep_status_of_ctrl_c)
     command, ledgers = json.loads(os.environ[_VARIABLE]), _without_package("launcher", "ledger.py")
     if not os.path.isdir(command.get("ledger", "")):
         command |= {"ledger": ledgers.new_folder(), "owner": os.getpid()}
@@ -33,18 +32,17 @@ def join() -> None:
     if command["owner"] == os.getpid():
         atexit.register(_summarize, ledger, os.getpid(), is_command=os.getpid() == command["pid"])
     # Where trinorm is what imports torch, the watch waits for trinorm too.
-    watch = functools.partial(_then_watch, command["options"], ledger, signals)
+    watch = functools.partial(_then_watch, command["options"], ledger)
     _without_package("launcher", "imports.py").around_first_import(("torch", "trinorm"), watch)
 
 
 @contextlib.contextmanager
-def _then_watch(options: dict[str, Any], ledger: Any, signals: Any, module: Any) -> Iterator[None]:
+def _then_watch(options: dict[str, Any], ledger: Any, module: Any) -> Iterator[None]:
     yield
     try:
         importlib.import_module("trinorm.launcher.watch").start(options, ledger)
     except Exception as error:
-        if signals.is_from_a_handler(error):
-            raise
+        _without_package("runtime", "signals.py").raise_if_interruption(error)
         _say(f"{sys.executable} runs unpatched, because trinorm cannot start in it: {type(error).__name__}: {error}")
 
 
@@ -60,6 +58,17 @@ def _summarize(ledger: Any, pid: int, *, is_command: bool) -> None:
     # A shell script's small Python tools stay silent.
     if not tally and not missing and (is_command or "torch" in sys.modules):
         _say("Ran fused: nothing. No call of a model with a layer that trinorm knows was seen.")
+
+
+def _keep_status_of_ctrl_c() -> None:
+    """Have a program that Ctrl-C ended die of that signal, whatever has run at its exit.
+
+    CPython notes the interrupt in a flag that each `exec` of a string resets, and torch's compiler, which patching may
+    load, runs one at exit where tabulate is installed. An `exec` that is interrupted itself sets the flag again.
+    """
+    if type(getattr(sys, "last_value", None)) is KeyboardInterrupt and not hasattr(sys, "ps1"):
+        with contextlib.suppress(KeyboardInterrupt):
+            exec("raise KeyboardInterrupt")
 
 
 def _say(*lines: str) -> None:

@@ -1,29 +1,33 @@
-"""What the folding tools get as they start: quick initial weights, and answers to imports that they may lack."""
+"""What the folding tools get as they start: kernels, quick initial weights, and answers to imports that they lack."""
 
 import contextlib
-import importlib
+import functools
 import importlib.util
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from trinorm import compat
 from trinorm.launcher.imports import around_first_import, where_missing
+from trinorm.launcher.precompile.start import start
+from trinorm.launcher.truncated_normal import TruncatedNormal
 
 _CUEQUIVARIANCE = "cuequivariance_torch"
-_INITIALIZERS = (
-    "boltz.model.layers.initialize",
-    "openfold3.core.model.primitives.initialization",
-    "protenix.model.triangular.layers",
-)
+# Each tool imports this among the first files of its model.
+_INITIALIZERS = {
+    "boltz": "boltz.model.layers.initialize",
+    "openfold3": "openfold3.core.model.primitives.initialization",
+    "protenix": "protenix.model.triangular.layers",
+}
 # RF3's: the first looks for cuEquivariance, and the second uses it.
 _IMPORTERS_OF_THE_PACKAGE = ("foundry", "rf3.model.layers.attention")
 
 
-def prepare() -> None:
-    for name in _INITIALIZERS:
-        around_first_import([name], _then_draw_quickly)
+def prepare(options: Mapping[str, Any]) -> None:
+    for tool, name in _INITIALIZERS.items():
+        around_first_import([name], functools.partial(_as_the_tool_starts, tool, options))
     where_missing("fast_layer_norm_cuda_v2", str(Path(__file__).with_name("protenix_norm.py")))
     if _CUEQUIVARIANCE not in sys.modules and importlib.util.find_spec(_CUEQUIVARIANCE) is None:
         # Boltz and Protenix import this by default, in each call of a layer that is not patched.
@@ -33,11 +37,11 @@ def prepare() -> None:
 
 
 @contextlib.contextmanager
-def _then_draw_quickly(module: ModuleType) -> Iterator[None]:
+def _as_the_tool_starts(tool: str, options: Mapping[str, Any], module: ModuleType) -> Iterator[None]:
+    start(tool, options)
     yield
     if "truncnorm" in vars(module):
-        quick = importlib.import_module("trinorm.launcher.truncated_normal").TruncatedNormal
-        vars(module)["truncnorm"] = quick(module.truncnorm)
+        vars(module)["truncnorm"] = TruncatedNormal(module.truncnorm)
 
 
 @contextlib.contextmanager

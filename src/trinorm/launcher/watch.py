@@ -15,17 +15,17 @@ from trinorm.launcher import tools
 from trinorm.launcher.counts import Counts
 from trinorm.launcher.first_calls import before_first_call, is_settled, settle
 from trinorm.launcher.ledger import Ledger
-from trinorm.launcher.signals import is_from_a_handler
 from trinorm.patch.api import patch, unpatch
 from trinorm.patch.report import tally_of_skipped
 from trinorm.patch.state import recipe_of
 from trinorm.patch.summary import UNPATCHED, Tally
 from trinorm.runtime.internals import hidden_from_compiler
+from trinorm.runtime.signals import raise_if_interruption
 from trinorm.runtime.torch.tracing import is_capturing, needs_reference
 
 
 def start(options: Mapping[str, Any], ledger: Ledger) -> None:
-    tools.prepare()
+    tools.prepare(options)
     before_first_call(_Watch(options, Counts(ledger)).notice)
 
 
@@ -67,8 +67,7 @@ class _Watch:
                 tally = tally_of_skipped(patch(parts, **self._options))
         except Exception as error:
             unpatch(parts)
-            if is_from_a_handler(error):
-                raise
+            raise_if_interruption(error)
             cause = " ".join(f"{type(error).__name__}: {error}".split())
             tally = Tally([(UNPATCHED, name, cause)])
             # The program's filters could hide a warning, or make it end the job.

@@ -1,0 +1,1 @@
+"""Compiles the kernels of a folding tool in the background, while its model loads."""
