@@ -1,14 +1,17 @@
-"""The real `boltz predict`, and the other tools' layers with their default flags. Each skips without its package."""
+"""The tools' real commands, and their layers with their default flags. Each skips without its package."""
 
 import importlib.util
 import json
 import math
 import os
 import re
+from pathlib import Path
 
 import pytest
 import torch
 from support.folding import load
+
+from trinorm.bench.suites.boltz_model import TINY
 
 PROTEIN = """
 sequences:
@@ -62,7 +65,7 @@ for patch in (lambda *_, **__: 1 / 0, watch.patch):
 @pytest.fixture(scope="module")
 def boltz_cache(tmp_path_factory):
     folder = tmp_path_factory.mktemp("boltz")
-    load("support.boltz_job").write_cache(folder)
+    load("trinorm.bench.suites.boltz_cache").write_cache(folder, TINY, torch.device("cpu"), affinity_blocks=1)
     return folder
 
 
@@ -73,9 +76,9 @@ def boltz(launch, boltz_cache):
     return launch
 
 
-def assert_structure(folder, sequence):
+def assert_structure(folder, sequence, name="*.cif"):
     gemmi = load("gemmi")
-    [file] = folder.glob("*.cif")
+    [file] = folder.glob(name)
     chain = gemmi.read_structure(str(file))[0]["A"]
     assert gemmi.one_letter_code([residue.name for residue in chain]) == sequence
     assert torch.tensor([atom.pos.tolist() for residue in chain for atom in residue]).isfinite().all()
@@ -85,11 +88,15 @@ def fused_calls(lines):
     return {name: int(count) for name, count in re.findall(r"[:,] ([^,]+) \((\d+) calls?\)", lines[0])}
 
 
+def assert_only_the_device_kept_kernels_out(lines):
+    expected = "the call is small" if torch.cuda.is_available() else "it needs a GPU"
+    assert [line for line in lines[1:] if expected not in line] == []
+
+
 def assert_every_layer_ran_fused(lines, *, trunk_passes, other_pair_blocks, diffusion_steps):
     """The command fixes 64 layers and 4 MSA layers. The checkpoint has a template layer and 3 diffusion layers."""
     calls, pair_blocks = fused_calls(lines), trunk_passes * (64 + 4 + 1) + other_pair_blocks
-    expected = "the call is small" if torch.cuda.is_available() else "it needs a GPU"
-    assert [line for line in lines[1:] if expected not in line] == []
+    assert_only_the_device_kept_kernels_out(lines)
     assert calls["pair block"] == pair_blocks
     assert calls["triangle_multiply"] == calls["triangle_attention"] == 2 * pair_blocks
     assert calls["transition"] >= pair_blocks + 64 * trunk_passes
@@ -121,6 +128,23 @@ def test_boltz_and_its_affinity_model_never_import_an_installed_cuequivariance(b
     assert math.isfinite(json.loads((results / "affinity_bound.json").read_text())["affinity_pred_value"])
     # The second model makes six passes. The confidence module runs for three samples, and the affinity module once.
     assert_every_layer_ran_fused(boltz.closing_lines(errors), trunk_passes=7, other_pair_blocks=4, diffusion_steps=4)
+
+
+@pytest.mark.parametrize(
+    ("tool", "structure"), [("openfold3", "**/job_*_sample_5_model.cif"), ("protenix", "**/job_sample_4.cif")]
+)
+def test_the_other_tools_commands_write_structures(launch, tool, structure):
+    for package in (tool, "biotite", "rdkit", "ml_collections"):
+        load(package)
+    launch.environment["PYTHONPATH"] += os.pathsep + str(Path(__file__).parent.parent)
+    launch.environment.pop("LAYERNORM_TYPE")
+    _, errors = launch("-m", f"support.{tool}_job", "GASVK")
+    assert_structure(launch.folder / "results", "GASVK", structure)
+    lines = launch.closing_lines(errors)
+    assert_only_the_device_kept_kernels_out(lines)
+    calls = fused_calls(lines)
+    assert calls["triangle_multiply"] == calls["triangle_attention"] >= 2 * calls["pair block"] >= 12
+    assert sum(count for name, count in calls.items() if name.endswith("diffusion layer")) >= 4
 
 
 @pytest.mark.skipif(importlib.util.find_spec("cuequivariance_torch") is not None, reason="cuEquivariance is installed")

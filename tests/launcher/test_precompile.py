@@ -58,7 +58,7 @@ tool = sys.argv[1]
 todays = recorded(tool)
 known = variants(compiler.calls_of(tool, dict(precision=None, memory=None)))
 assert known != variants(compiler.calls_of(tool, dict(precision="bfloat16", memory="low"))) != set()
-needed = [variants(calls.read(todays, calls.Sizes(n, n // 4 - 1, 1000), {})) for n in (203, 400, 768, 1001)]
+needed = [variants(calls.read(todays, calls.Sizes.of(n, 8 * n - 37, 1000), {})) for n in (203, 400, 768, 1001)]
 print(json.dumps([[len(each & known), len(each)] for each in needed]))
 """
 
@@ -108,10 +108,10 @@ def test_a_cache_that_cannot_be_written_costs_only_the_head_start(cold):
     assert MESSAGE not in cold("job.py")[1]
 
 
-@pytest.mark.parametrize("tool", ["boltz"])
+@pytest.mark.parametrize("tool", ["boltz", "openfold3", "protenix"])
 def test_the_recorded_calls_give_the_kernels_of_todays_at_other_lengths(tool, launch):
     load(tool)
     launch.environment["PYTHONPATH"] += os.pathsep + str(Path(__file__).parent.parent)
-    launch.environment["CUDA_VISIBLE_DEVICES"] = ""
+    launch.environment.pop("LAYERNORM_TYPE")
     for found, needed in json.loads(python(launch, launch.write("job.py", PLANNING), tool).splitlines()[-1]):
         assert found >= 0.9 * needed > 20, f"run python tests/launcher/record_calls.py {tool}"

@@ -12,12 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trinorm.ops.layers import without_autocast
 from trinorm.ops.norm.api import layer_norm
 
 
 def _forward(names: Sequence[str], x: Tensor, shape: Sequence[int], *others: Any) -> tuple[Tensor, None, None]:
     *parameters, eps = others
-    return layer_norm(x, shape, **dict(zip(names, parameters, strict=True)), eps=eps, out_dtype=x.dtype), None, None
+    with without_autocast(x.device):
+        return layer_norm(x, shape, **dict(zip(names, parameters, strict=True)), eps=eps), None, None
 
 
 def _backward(

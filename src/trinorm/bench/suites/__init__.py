@@ -21,6 +21,7 @@ SUITES = (
     "models",
     "layer",
     "prediction",
+    "command",
     "diffusion",
     "sharded",
 )

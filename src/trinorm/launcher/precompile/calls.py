@@ -18,11 +18,16 @@ from trinorm.runtime.plan.record import Call, Shape
 
 class Sizes(NamedTuple):
     tokens: int
+    atoms: int
     windows: int  # of 32 atoms
     sequences: int
 
+    @classmethod
+    def of(cls, tokens: int, atoms: int, sequences: int) -> "Sizes":
+        return cls(tokens, atoms, -(-atoms // 32), sequences)
 
-RECORDED = Sizes(43, 11, 13)
+
+RECORDED = Sizes.of(43, 347, 13)
 
 
 def file_of(tool: str) -> Path:

@@ -25,8 +25,8 @@ from trinorm.runtime.plan.launch import Launch
 from trinorm.runtime.plan.record import Call, Plan
 from trinorm.tuning.compile_worker import CompileOnlyDriver
 
-# The input is not known yet. The first length needs nearly all kernels, and each other one adds a few.
-_LENGTHS = (301, 384, 517, 1024, 150)
+# The input is not known yet. In tokens and atoms: the first needs nearly all kernels, and each other adds a few.
+_LENGTHS = ((301, 2345), (384, 3001), (517, 4096), (1024, 8003), (150, 1170))
 _SEQUENCES = 4096
 _MOST_WORKERS = 12
 _launches: list[Launch] = []
@@ -35,7 +35,7 @@ _launches: list[Launch] = []
 def calls_of(tool: str, options: Mapping[str, Any]) -> list[Call]:
     overrides = {"arithmetic": options["precision"], "low_memory": options["memory"] == "low"}
     overrides = {name: value for name, value in overrides.items() if value}
-    sizes = [calls.Sizes(tokens, tokens // 4, _SEQUENCES) for tokens in _LENGTHS]
+    sizes = [calls.Sizes.of(tokens, atoms, _SEQUENCES) for tokens, atoms in _LENGTHS]
     return [call for each in sizes for call in calls.read(calls.file_of(tool).read_text(), each, overrides)]
 
 
