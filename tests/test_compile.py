@@ -31,12 +31,12 @@ SPILLS = {
     "finish_hopper_kernel": 16,
     "finish_streamed_hopper_kernel": 112,
     "fused_kernel": 32,
-    "gate_backward_kernel": 144,
-    "linear_backward_kernel": 128,
+    "gated_backward_kernel": 144,
+    "linear_kernel": 128,
     "project_backward_hopper_kernel": 64,
     "project_backward_kernel": 128,
     "project_backward_streamed_hopper_kernel": 16,
-    "slots_norm_backward_kernel": 80,
+    "rows_norm_backward_kernel": 80,
 }
 # Triton 3.9 needs more registers: a few for any kernel that is near the limit, and many for these.
 LATER_ALLOWANCE = 48

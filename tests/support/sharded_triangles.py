@@ -124,7 +124,7 @@ def check_a_failing_kernel(mesh):
 
     def fail_on_one_rank(self):
         # The input's norm is the one whose gradient has a stride for each axis of the pairs.
-        if mesh.get_rank() == 0 and self.name == "slots_norm_backward_kernel" and len(self.settings["strides"]) == 3:
+        if mesh.get_rank() == 0 and self.name == "rows_norm_backward_kernel" and len(self.settings["strides"]) == 3:
             raise KernelUnavailable("no such instruction")
         build(self)
 

@@ -41,7 +41,7 @@ def stages_in(records):
 
 def has_backward(stages):
     """Whether these include the backward kernels, resident or streamed."""
-    return stages >= {"finish_backward", "project_backward"} or stages >= {"gate_backward", "linear_backward"}
+    return stages >= {"finish_backward", "project_backward"} or stages >= {"gated_backward", "linear"}
 
 
 def fused_gradients(x, weights, mask, dy, function=trinorm.triangle_multiply, **options):

@@ -20,7 +20,7 @@ def call(inputs):
     )
 
 
-def fused(inputs, kernel="project_kernel"):
+def fused(inputs, kernel="linear_kernel"):
     with recording() as records:
         y = call(inputs)
     assert kernel in {launch.name for launch, _ in records}

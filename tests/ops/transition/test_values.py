@@ -5,8 +5,8 @@ import torch
 from support.accuracy import relative_error
 from support.transitions import assert_right, definition, draw, ours, step
 
-from trinorm.blocks import product
-from trinorm.ops.transition import rows
+from trinorm.blocks.rows import weight_gradient
+from trinorm.ops.transition.triton import wide
 from trinorm.runtime.plan.launch import recording
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -38,21 +38,21 @@ def test_a_worked_example(device):
         ((2, 3, 25), (50, 130, 50), FP32, True, {"add_input": True}, "fused_kernel"),
         ((150,), (200, 70, 200), BF16, True, {"add_input": True}, "fused_kernel"),
         ((150,), (64, 70, 130), FP16, False, {}, "fused_kernel"),
-        ((70,), (130, 70, 130), FP32, False, {"add_input": True, "activation": "relu"}, "down_kernel"),
-        ((70,), (40, 70, 300), BF16, True, {}, "down_kernel"),
-        ((70,), (300, 70, 40), FP32, True, {"autocast": BF16}, "down_kernel"),
+        ((70,), (130, 70, 130), FP32, False, {"add_input": True, "activation": "relu"}, "linear_kernel"),
+        ((70,), (40, 70, 300), BF16, True, {}, "linear_kernel"),
+        ((70,), (300, 70, 40), FP32, True, {"autocast": BF16}, "linear_kernel"),
     ],
 )
 def test_results_and_gradients(device, leading, widths, dtype, gated, options, kernel):
     tensors, dy = draw(leading, widths, device, dtype, gated=gated), torch.randn(*leading, widths[2], device=device)
     assert_right(
-        tensors, dy, mask=torch.rand(leading, device=device) > 0.2, kernels=[kernel, "hidden_kernel"], **options
+        tensors, dy, mask=torch.rand(leading, device=device) > 0.2, kernels=[kernel, "gated_backward_kernel"], **options
     )
 
 
 def test_a_width_between_powers_of_two_with_a_large_mean(device):
     tensors, dy = draw((70,), (192, 70, 192), device), torch.randn(70, 192, device=device)
-    assert_right(tensors | {"x": tensors["x"] + 3}, dy, kernels=["hidden_kernel"])
+    assert_right(tensors | {"x": tensors["x"] + 3}, dy, kernels=["gated_backward_kernel"])
 
 
 @pytest.mark.parametrize(("widths", "gated"), [((3, 1, 70), False), ((24, 70, 1), True)])
@@ -99,12 +99,12 @@ def test_frozen_tensors(device, trained):
 
 
 def test_blocks_of_rows_and_shares_of_a_block(device, monkeypatch):
-    monkeypatch.setattr(rows, "_SMALL_SCRATCH", 1 << 20)
-    monkeypatch.setattr(product, "_MOST_ROWS", 64)
+    monkeypatch.setattr(wide, "_SMALL_SCRATCH", 1 << 20)
+    monkeypatch.setattr(weight_gradient, "_ENOUGH_ROWS", 64)
     tensors, mask = draw((333,), WIDE, device), torch.rand(333, device=device)
     with recording() as records:
         assert_right(tensors, torch.randn(333, 260, device=device), mask=mask, add_input=True)
-    assert [launch.name for launch, _ in records].count("norm_backward_kernel") > 1
+    assert [launch.name for launch, _ in records].count("rows_norm_backward_kernel") > 1
 
 
 @pytest.mark.parametrize("widths", [NARROW, WIDE])

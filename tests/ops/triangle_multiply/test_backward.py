@@ -53,10 +53,10 @@ def test_bf16_input_with_fp32_weights(device):
 
 
 def test_sums_carry_over_from_block_to_block(device, monkeypatch):
-    monkeypatch.setattr("trinorm.ops.triangle_multiply.triton.streamed.slots.OPERAND_BYTES", (50_000, 50_000))
+    monkeypatch.setattr("trinorm.ops.triangle_multiply.rows.BACKWARD_BYTES", (50_000, 50_000))
     with recording() as records:
         assert_gradients_are_accurate(*draw(3, 16, 16, device, batch=(3,)))
-    assert [launch.name for launch, _ in records].count("gate_backward_kernel") == 3 * 3
+    assert [launch.name for launch, _ in records].count("gated_backward_kernel") == 3 * 3
 
 
 def test_strided_batches_a_broadcast_mask_and_norm_weights_with_zeros(device):

@@ -45,13 +45,13 @@ def test_widths_whose_maps_are_streamed(device, width, hidden, gate):
     [(torch.bfloat16, "after", "outgoing", None), (torch.float32, "before", "incoming", "low")],
 )
 def test_streamed_maps_in_place_over_several_blocks(device, monkeypatch, dtype, gate, direction, memory):
-    monkeypatch.setattr("trinorm.ops.triangle_multiply.triton.streamed.slots.FORWARD_BYTES", 200_000)
+    monkeypatch.setattr("trinorm.ops.triangle_multiply.rows.FORWARD_BYTES", 200_000)
     x, weights, mask = make_case(device, 18, 130, 8, dtype=dtype, gate=gate)
     scale = 2 * (torch.rand(18, 130, device=device) > 0.5).to(dtype)
     options = {"gate": gate, "direction": direction, "add_input": True, "update_scale": scale}
     with recording() as records:
         y = run_kernels(x.clone(), weights, mask, inplace=True, memory=memory, **options)
-    assert any(launch.settings.get("first") for launch, _ in records)
+    assert any(launch.settings.get("extent", [0])[0] for launch, _ in records)
     assert_right(y, x, weights, mask, **options)
 
 

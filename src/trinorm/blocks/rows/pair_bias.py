@@ -4,8 +4,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from trinorm.blocks.rows.norms import load_vector, standardize
+from trinorm.blocks.rows.norm import Norm
+from trinorm.blocks.rows.operands import load_vector
 from trinorm.blocks.triton.linear import dot_precision, to_operand
+from trinorm.blocks.triton.norm import standardize
 from trinorm.blocks.triton.tiles import load_channels, locate
 from trinorm.runtime.arithmetic import operand_dtype
 from trinorm.runtime.plan.record import Plan
@@ -14,15 +16,7 @@ from trinorm.runtime.sizes import ceil_div, next_power_of_two, round_up
 _WIDEST, _MOST_HEADS = 256, 32
 
 
-def pair_bias(
-    plan: Plan,
-    pair: Tensor,
-    norm_weight: Tensor | None,
-    norm_bias: Tensor | None,
-    weight: Tensor | None,
-    eps: float,
-    arithmetic: str,
-) -> Tensor:
+def pair_bias(plan: Plan, pair: Tensor, norm: Norm | None, weight: Tensor | None, arithmetic: str) -> Tensor:
     """`[..., head, query, key]`, with the leading dimensions of the pairs, and keys up to a multiple of 16."""
     *leading, queries, keys, width = pair.shape
     heads = width if weight is None else len(weight)
@@ -36,12 +30,12 @@ def pair_bias(
     plan.launch(
         pair_bias_kernel,
         (len(pair) * queries * ceil_div(bias.shape[-1], pairs),),
-        *(pair, *map(plan.dense, (norm_weight, norm_bias, weight)), bias),
+        *(pair, *map(plan.dense, (*(norm[:2] if norm else (None, None)), weight)), bias),
         queries=queries,
         keys=keys,
         padded_keys=bias.shape[-1],
         strides=pair.stride(),
-        eps=eps,
+        eps=norm.eps if norm else 0.0,
         WIDTH=width,
         HEADS=heads,
         BLOCK=block,
@@ -63,7 +57,7 @@ def pair_bias_kernel(
     Pair += batch * strides[0] + query * strides[1] + key[:, None] * strides[2]
     values = load_channels(Pair, strides[3], key < keys, channel, WIDTH)
     if NormWeight is not None:
-        values = standardize(values, channel, eps, WIDTH) * load_vector(NormWeight, channel, WIDTH)
+        values = standardize(values, eps, WIDTH)[0] * load_vector(NormWeight, channel, WIDTH)
         values = tl.where((key < keys)[:, None], values + load_vector(NormBias, channel, WIDTH), 0.0)
     if Weight is not None:
         dtype: tl.constexpr = Bias.dtype.element_ty

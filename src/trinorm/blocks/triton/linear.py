@@ -37,6 +37,15 @@ def sigmoid(x, FAST: tl.constexpr):
 
 
 @triton.jit
+def masked(gradient, mask, dtype: tl.constexpr):
+    gradient *= mask[:, None]
+    if dtype == tl.float16:
+        # A masked pair's gradient can overflow, and then its product with zero is not zero.
+        gradient = tl.where(mask[:, None] == 0, 0.0, gradient)
+    return gradient
+
+
+@triton.jit
 def start_sum(Bias, row, BLOCK_PAIRS: tl.constexpr, HAS_BIAS: tl.constexpr):
     total = tl.zeros([BLOCK_PAIRS, row.shape[0]], tl.float32)
     if HAS_BIAS:

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from trinorm.blocks.triton.tiles import load_channels, store_channels
+from trinorm.blocks.triton.tiles import load_channels
 
 
 @triton.jit
@@ -37,52 +37,12 @@ def normalize_whole(Pairs, step, inside, Norm, eps, WIDTH: tl.constexpr, PADDED:
 @triton.jit
 def through_norm(gradient, x_hat, rstd, Norm, WIDTH: tl.constexpr):
     """From the gradient of a whole tile's norm to that of its input."""
-    gradient *= tl.load(Norm + tl.arange(0, gradient.shape[1]))[None, :]
+    return through_standardizing(
+        gradient * tl.load(Norm + tl.arange(0, gradient.shape[1]))[None, :], x_hat, rstd, WIDTH
+    )
+
+
+@triton.jit
+def through_standardizing(gradient, x_hat, rstd, WIDTH: tl.constexpr):
     mean, slope = tl.sum(gradient, 1) / WIDTH, tl.sum(gradient * x_hat, 1) / WIDTH
     return (gradient - mean[:, None] - x_hat * slope[:, None]) * rstd[:, None]
-
-
-@triton.jit
-def statistics(Pairs, step, inside, eps, WIDTH: tl.constexpr, SPAN: tl.constexpr):
-    """Mean and reciprocal standard deviation. Where one span covers the width, the compiler reads it only once."""
-    total = tl.zeros(inside.shape, tl.float32)
-    for start in range(0, WIDTH, SPAN):
-        total += tl.sum(load_channels(Pairs, step, inside, start + tl.arange(0, SPAN), WIDTH), 1)
-    mean, squares = total / WIDTH, tl.zeros(inside.shape, tl.float32)
-    for start in range(0, WIDTH, SPAN):
-        channel = start + tl.arange(0, SPAN)
-        x = centered(load_channels(Pairs, step, inside, channel, WIDTH), mean, channel, WIDTH)
-        squares += tl.sum(x * x, 1)
-    return mean, tl.rsqrt(squares / WIDTH + eps)
-
-
-@triton.jit
-def standardized(Pairs, step, inside, mean, rstd, channel, WIDTH: tl.constexpr):
-    return centered(load_channels(Pairs, step, inside, channel, WIDTH), mean, channel, WIDTH) * rstd[:, None]
-
-
-@triton.jit
-def normalize_chunk(Pairs, step, inside, Norm, mean, rstd, channel, WIDTH: tl.constexpr, PADDED: tl.constexpr):
-    x = centered(load_channels(Pairs, step, inside, channel, WIDTH), mean, channel, WIDTH)
-    return affine(x * rstd[:, None], Norm, channel, PADDED)
-
-
-@triton.jit
-def start_norm_backward(
-    gradient, x_hat, Norm, Sums, Held, step, inside, channel, totals,
-    WIDTH: tl.constexpr, PADDED: tl.constexpr, SUM: tl.constexpr,
-):  # fmt: skip
-    """Take some channels of a norm's upstream gradient through its weight, into `Held` and each pair's two totals."""
-    if SUM:
-        tl.store(Sums + channel, tl.sum(gradient * x_hat, 0))
-        tl.store(Sums + PADDED + channel, tl.sum(gradient, 0))
-    # The totals must be those of the rounded values, for the differences to cancel.
-    held = (gradient * tl.load(Norm + channel)[None, :]).to(Held.dtype.element_ty)
-    store_channels(Held, step, inside, channel, held, WIDTH)
-    return totals[0] + tl.sum(held.to(tl.float32), 1), totals[1] + tl.sum(held.to(tl.float32) * x_hat, 1)
-
-
-@triton.jit
-def end_norm_backward(Held, step, inside, channel, x_hat, rstd, totals, WIDTH: tl.constexpr):
-    held = load_channels(Held, step, inside, channel, WIDTH)
-    return (held - (totals[0] / WIDTH)[:, None] - x_hat * (totals[1] / WIDTH)[:, None]) * rstd[:, None]

@@ -5,11 +5,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from trinorm.blocks.rows.gates import gated
-from trinorm.blocks.rows.norms import normalize
-from trinorm.blocks.rows.operands import Operand, as_operand
+from trinorm.blocks.rows.gate import gate
+from trinorm.blocks.rows.norm import Norm, convert, normalize
+from trinorm.blocks.rows.operands import Operand, new_operand
 from trinorm.blocks.rows.pair_bias import pair_bias
-from trinorm.blocks.rows.project import project, project_into
+from trinorm.blocks.rows.project import project, project_into, stacked
+from trinorm.blocks.rows.rows import Rows
+from trinorm.blocks.rows.views import View, matrix
 from trinorm.ops.attention.plan import Lines
 from trinorm.ops.attention.problem import Problem
 from trinorm.ops.attention.steps import attend
@@ -21,14 +23,20 @@ from trinorm.runtime.plan.record import Plan, Tensors
 
 def forward(plan: Plan, given: Tensors, results: Tensors, options: Options) -> None:
     require_kernels(plan, given)
-    x, weights, arithmetic = plan.dense(given["x"]), AttentionWeights.among(given), options.arithmetic
+    weights, (rows, x) = AttentionWeights.among(given), as_rows(plan, given["x"], options)
     plan.graph_owner = weights.query_weight
+    z = new_operand(rows, x.width)
     if given["norm_weight"] is None:
-        z = as_operand(plan, [x], arithmetic)
+        convert(rows, [x], z)
     else:
-        z = normalize(plan, x, given["norm_weight"], given["norm_bias"], None, options.eps, arithmetic)
-    gated_values = attended(plan, z, x.shape[:-2], Context.among(given), weights, options)
-    project_into(plan, gated_values, weights.out_weight, results["y"], arithmetic)
+        normalize(rows, x, Norm(given["norm_weight"], given["norm_bias"], options.eps), z)
+    gated_values = attended(rows, z, given["x"].shape[:-2], Context.among(given), weights, options)
+    project_into(rows, gated_values, stacked(rows, [weights.out_weight]), results["y"])
+
+
+def as_rows(plan: Plan, tensor: Tensor, options: Options) -> tuple[Rows, View]:
+    flat = plan.dense(tensor).view(-1, tensor.shape[-1])
+    return Rows.of_matrix(plan, options.arithmetic, len(flat), may_split=True), matrix(flat)
 
 
 def require_kernels(plan: Plan, given: Tensors) -> None:
@@ -38,25 +46,27 @@ def require_kernels(plan: Plan, given: Tensors) -> None:
 
 
 def attended(
-    plan: Plan, z: Operand, leading: Sequence[int], context: Context, weights: AttentionWeights, options: Options
+    rows: Rows, z: Operand, leading: Sequence[int], context: Context, weights: AttentionWeights, options: Options
 ) -> Operand:
     """The gated result of attention, before its last map."""
-    arithmetic = options.arithmetic
-
-    def by_head(rows: Tensor) -> Tensor:
-        return rows.view(*leading, -1, options.heads, rows.shape[1] // options.heads).transpose(-3, -2)
-
+    plan, (pair, mask, keys) = rows.plan, context
     of_queries, of_keys = [weights.query_weight, weights.gate_weight], [weights.key_weight, weights.value_weight]
-    if context.keys is None:
-        q, gate, k, v = project(plan, z, of_queries + of_keys, arithmetic, weights.query_bias).unbind(1)
+    if keys is None:
+        q, gates, k, v = project(rows, z, stacked(rows, of_queries + of_keys), weights.query_bias)
     else:
-        q, gate = project(plan, z, of_queries, arithmetic, weights.query_bias).unbind(1)
-        k, v = project(plan, as_operand(plan, [context.keys], arithmetic), of_keys, arithmetic).unbind(1)
-    norm = weights.pair_norm_weight, weights.pair_norm_bias
-    bias = pair_bias(plan, context.pair, *norm, weights.pair_weight, options.eps, arithmetic)
-    out = plan.new(q.shape, q.dtype)
-    _attend(plan, by_head(q), by_head(k), by_head(v), by_head(out), bias, context.mask, arithmetic)
-    return gated(plan, gate, out, silu=False, arithmetic=arithmetic)
+        q, gates = project(rows, z, stacked(rows, of_queries), weights.query_bias)
+        key_rows, source = as_rows(plan, keys, options)
+        convert(key_rows, [source], operand := new_operand(key_rows, source.width))
+        k, v = project(key_rows, operand, stacked(rows, of_keys))
+    norm_weight = weights.pair_norm_weight
+    norm = None if norm_weight is None else Norm(norm_weight, weights.pair_norm_bias, options.eps)
+    bias, out = pair_bias(plan, pair, norm, weights.pair_weight, options.arithmetic), plan.new(q.shape, q.dtype)
+
+    def by_head(each: Tensor) -> Tensor:
+        return each.view(*leading, -1, options.heads, each.shape[1] // options.heads).transpose(-3, -2)
+
+    _attend(plan, by_head(q), by_head(k), by_head(v), by_head(out), bias, mask, options.arithmetic)
+    return gate(rows, gates, out)
 
 
 def _attend(

@@ -37,7 +37,7 @@ class Packed(NamedTuple):
 
 
 def pack_weights(plan: Plan, given: Tensors, options: Options, *, transpose_down: bool) -> Packed:
-    names = _map_names(given["gate_weight"] is not None)
+    names = map_names(gated=given["gate_weight"] is not None)
     count, hidden = len(names), round_up(len(given["up_weight"]), 64)
     width, out = _padded(len(given["norm_weight"])), _padded(len(given["down_weight"]))
     down_shape = (hidden, out) if transpose_down else (out, hidden)
@@ -70,14 +70,14 @@ def by_weight(shares: Tensors) -> dict[str, Tensor]:
         if field == "norm":
             named |= {"norm_weight": share[:, 0], "norm_bias": share[:, 1]}
         elif field in ("maps", "map_biases"):
-            kind, names = "weight" if field == "maps" else "bias", _map_names(share.shape[1] == 2)
+            kind, names = "weight" if field == "maps" else "bias", map_names(gated=share.shape[1] == 2)
             named |= {f"{name}_{kind}": share[:, index] for index, name in enumerate(names)}
         else:
             named["down_weight" if field == "down" else field] = share
     return named
 
 
-def _map_names(gated: bool) -> tuple[str, ...]:
+def map_names(*, gated: bool) -> tuple[str, ...]:
     return ("gate", "up") if gated else ("up",)
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from trinorm.blocks.pairs import batched, batched_mask, batched_scale
+from trinorm.blocks.rows.weight_gradient import weight_gradient
 from trinorm.blocks.triton.sums import add_shares
 from trinorm.ops.attention.problem import Problem
 from trinorm.ops.attention.steps import attend, attend_backward, require_own_kernels
@@ -18,7 +19,6 @@ from trinorm.ops.triangle_attention.triton.finish import finish
 from trinorm.ops.triangle_attention.triton.finish_backward import finish_backward
 from trinorm.ops.triangle_attention.triton.project import project
 from trinorm.ops.triangle_attention.triton.project_backward import project_backward
-from trinorm.ops.triangle_attention.triton.weight_gradient import weight_gradient
 from trinorm.runtime.plan.record import Plan, Tensors
 from trinorm.runtime.sizes import ceil_div, round_up
 
@@ -30,8 +30,8 @@ class Rows(NamedTuple):
     """Some rows of a call's tensors, as `[batch, row, column, channel]`, with attention along the rows."""
 
     x: Tensor
-    mask: Any  # it has no channels
-    scale: Any
+    mask: Tensor | None  # it has no channels
+    scale: Tensor | None
     y: Tensor  # in the backward pass, its gradient
     dx: Any
 
@@ -112,13 +112,14 @@ class Sums:
     def wants(self, *layers: str) -> bool:
         return any(self.gradients[f"{layer}_{kind}"] is not None for layer in layers for kind in ("weight", "bias"))
 
-    def add(self, name: str, shares: Any) -> None:
+    def add(self, name: str, shares: Tensor | None) -> None:
         if shares is not None and self.shares.setdefault(name, shares) is not shares:
             self.plan.call(lambda total, shares: total[0].add_(shares.sum(0)), self.shares[name], shares)
 
     def add_out(self, upstream: Tensor, gated: Tensor) -> None:
         if self.wants("out"):
-            weight, bias = weight_gradient(self.plan, upstream, gated, self.packed, self.packed.out_bias is not None)
+            arithmetic, has_bias = self.packed.options.arithmetic, self.packed.out_bias is not None
+            weight, bias = weight_gradient(self.plan, upstream, gated, arithmetic, has_bias)
             self.add("out_weight", weight)
             self.add("out_bias", bias)
 
@@ -130,7 +131,7 @@ class Sums:
         )
         self.add("norm", norm)
         if z is not None:
-            both = weight_gradient(self.plan, d_maps, z, packed, packed.map_biases is not None)
+            both = weight_gradient(self.plan, d_maps, z, packed.options.arithmetic, packed.map_biases is not None)
             for name, span in packed.spans.items():
                 for kind, shares in zip(("weight", "bias"), both, strict=True):
                     if shares is not None and first <= span.start < first + d_maps.shape[3]:

@@ -32,12 +32,3 @@ def split(shares: Tensor, parts: Parts) -> dict[str, Tensor]:
 
 def add_up(plan: Plan, shares: Mapping[str, Tensor], totals: Tensors) -> None:
     add_shares(plan, [(each, totals.get(name)) for name, each in shares.items()])
-
-
-def wants_norm(norm: str, totals: Tensors) -> bool:
-    return f"{norm}_weight" in totals or f"{norm}_bias" in totals
-
-
-def add_up_norm(plan: Plan, norm: str, shares: Tensor, totals: Tensors) -> None:
-    """Each share is one of the weight's gradient, then one of the bias's."""
-    add_up(plan, {f"{norm}_weight": shares[:, 0], f"{norm}_bias": shares[:, 1]}, totals)

@@ -11,9 +11,9 @@ from trinorm.blocks.hopper.layouts import halves, indices, new_buffers, product_
 from trinorm.blocks.hopper.linear import as_operand, start_product
 from trinorm.blocks.hopper.ring import Ring, new_ring
 from trinorm.blocks.hopper.tiles import tile_rows
+from trinorm.ops.transition.matrices import Matrices
 from trinorm.ops.transition.packing import Packed
 from trinorm.ops.transition.reference import Options
-from trinorm.ops.transition.rows import Rows
 from trinorm.runtime.gluon import Blocks, Constants, aggregate, gl, gluon, tma_load, warpgroup_mma, warpgroup_mma_wait
 from trinorm.runtime.plan.record import Plan
 from trinorm.runtime.sizes import ceil_div
@@ -39,7 +39,7 @@ class Formula(Constants):
 
 
 def streaming_launch(
-    plan: Plan, rows: Rows, packed: Packed, options: Options, workers: int, chunk: int, worker_bytes: int
+    plan: Plan, rows: Matrices, packed: Packed, options: Options, workers: int, chunk: int, worker_bytes: int
 ) -> tuple[tuple[int], tuple[Any, ...], dict[str, Any]]:
     """The grid, the last pointers and the settings. The ring gets the shared memory that the workers leave."""
     (count, hidden, width), out = packed.maps.shape, len(packed.down)

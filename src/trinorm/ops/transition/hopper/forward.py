@@ -20,9 +20,9 @@ from trinorm.ops.transition.hopper.chunks import (
     streaming_launch,
 )
 from trinorm.ops.transition.hopper.hidden import hidden_layer
+from trinorm.ops.transition.matrices import Matrices
 from trinorm.ops.transition.packing import Packed
 from trinorm.ops.transition.reference import Options
-from trinorm.ops.transition.rows import Rows
 from trinorm.runtime.gluon import Blocks, barrier, gl, gluon, mbarrier, warpgroup_mma_wait
 from trinorm.runtime.plan.record import Plan
 
@@ -30,7 +30,7 @@ from trinorm.runtime.plan.record import Plan
 _CONFIGS = {(64, 2): (3, 64), (128, 2): (3, 32), (256, 2): (2, 16), (64, 4): (3, 32), (128, 4): (2, 32)}
 
 
-def hopper_forward(plan: Plan, rows: Rows, packed: Packed, options: Options) -> None:
+def hopper_forward(plan: Plan, rows: Matrices, packed: Packed, options: Options) -> None:
     x, _, y, _ = rows
     key = packed.key(options).width, packed.maps.itemsize
     plan.require(options.arithmetic != "ieee", "it needs bfloat16, float16 or TF32 arithmetic")

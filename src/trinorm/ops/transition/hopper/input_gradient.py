@@ -20,15 +20,15 @@ from trinorm.ops.transition.hopper.chunks import (
     streaming_launch,
 )
 from trinorm.ops.transition.hopper.hidden import map_gradients
+from trinorm.ops.transition.matrices import Matrices
 from trinorm.ops.transition.packing import Packed, new_shares
 from trinorm.ops.transition.reference import Options
-from trinorm.ops.transition.rows import Rows
 from trinorm.runtime.gluon import Blocks, barrier, gl, gluon, tma_store_wait, warpgroup_mma_wait
 from trinorm.runtime.plan.record import Plan, Tensors
 
 
 def input_gradient(
-    plan: Plan, rows: Rows, packed: Packed, options: Options, trains: bool
+    plan: Plan, rows: Matrices, packed: Packed, options: Options, trains: bool
 ) -> tuple[Tensor, Tensor, Tensors]:
     """Writes dx. If it `trains`, also what it returns: z, `mask * dy`, and the shares of the vectors' gradients."""
     (x, mask, dy, dx), width, dtype = rows, rows.x.shape[1], packed.maps.dtype
@@ -91,7 +91,7 @@ def input_gradient_worker(
         upstream = to_operand(upstream, Z.dtype, product_layout(64, S.chunk))
         if WRITES_UPSTREAM:
             staging.to(Upstream).send((row,), 0, gl.convert_layout(upstream, TILE, assert_trivial=True))
-        # Rows past the end must add zeros to the sums, and with eps = 0 they would become NaN.
+        # Matrices past the end must add zeros to the sums, and with eps = 0 they would become NaN.
         x_hat, rstd = standardize(x, gl.where(inside, eps, 1.0), 1)
         x_hat_buffer.store(x_hat.to(Z.dtype))
         z = to_operand(affine(x_hat, norm, 1), Z.dtype, product_layout(64, S.chunk * S.maps))

@@ -5,12 +5,14 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
-from trinorm.blocks.triton.linear import add_linear, start_sum, to_operand
+from trinorm.blocks.rows.maps import activated
+from trinorm.blocks.rows.operands import own_rows
+from trinorm.blocks.triton.linear import add_linear, dot_precision, has_fast_sigmoid, start_sum, to_operand
 from trinorm.blocks.triton.norm import normalize_whole
+from trinorm.blocks.triton.tiles import load_channels, scaled, store_channels
+from trinorm.ops.transition.matrices import Matrices
 from trinorm.ops.transition.packing import Key, Packed
 from trinorm.ops.transition.reference import Options
-from trinorm.ops.transition.rows import Rows
-from trinorm.ops.transition.triton.steps import activation, hidden_settings, store_result, tile_rows
 from trinorm.runtime.arithmetic import operand_dtype
 from trinorm.runtime.device import DeviceFacts
 from trinorm.runtime.plan.record import Plan
@@ -44,7 +46,7 @@ def candidates(key: Key, facts: DeviceFacts) -> list[Config]:
 TUNABLE = Tunable("transition.fused", Key, candidates)
 
 
-def fused_forward(plan: Plan, rows: Rows, packed: Packed, options: Options) -> None:
+def fused_forward(plan: Plan, rows: Matrices, packed: Packed, options: Options) -> None:
     config = configure(plan, TUNABLE, packed.key(options))
     x, mask, y, _ = rows
     plan.launch(
@@ -55,7 +57,13 @@ def fused_forward(plan: Plan, rows: Rows, packed: Packed, options: Options) -> N
         eps=options.eps,
         C=x.shape[1],
         OUT=y.shape[1],
-        **hidden_settings(plan, packed, options),
+        PADDED_C=packed.maps.shape[2],
+        PADDED_H=packed.maps.shape[1],
+        PADDED_O=len(packed.down),
+        GATED=len(packed.maps) == 2,
+        ACTIVATION=options.activation,
+        FAST=has_fast_sigmoid(options.arithmetic, plan.facts),
+        PRECISION=dot_precision(options.arithmetic, plan.facts),
         BLOCK_ROWS=config.rows,
         CHUNK=config.chunk,
         num_warps=config.warps,
@@ -67,11 +75,11 @@ def fused_forward(plan: Plan, rows: Rows, packed: Packed, options: Options) -> N
 def fused_kernel(
     X, Residual, Mask, Norm, Maps, MapBiases, Down, DownBias, Y, rows, x_step, mask_step, y_step, eps,
     C: tl.constexpr, OUT: tl.constexpr, PADDED_C: tl.constexpr, PADDED_H: tl.constexpr, PADDED_O: tl.constexpr,
-    GATED: tl.constexpr, RELU: tl.constexpr, FAST: tl.constexpr, PRECISION: tl.constexpr,
+    GATED: tl.constexpr, ACTIVATION: tl.constexpr, FAST: tl.constexpr, PRECISION: tl.constexpr,
     BLOCK_ROWS: tl.constexpr, CHUNK: tl.constexpr,
 ):  # fmt: skip
     dtype: tl.constexpr = Maps.dtype.element_ty
-    row, inside = tile_rows(rows, BLOCK_ROWS)
+    row, inside = own_rows(rows, BLOCK_ROWS)
     channel, out_channel = tl.arange(0, PADDED_C), tl.arange(0, PADDED_O)
     z = to_operand(normalize_whole(X + row[:, None] * x_step, 1, inside, Norm, eps, C, PADDED_C), dtype, PRECISION)
     total = start_sum(DownBias, out_channel, BLOCK_ROWS, DownBias is not None)
@@ -82,8 +90,11 @@ def fused_kernel(
         if GATED:
             second = start_sum(MapBiases, PADDED_H + unit, BLOCK_ROWS, MapBiases is not None)
             second = add_linear(second, z, Maps, PADDED_H + unit, channel, PADDED_C, PRECISION)
-        hidden = activation(first, RELU, FAST)[0]
+        hidden = activated(first, ACTIVATION, FAST)[0]
         if GATED:
             hidden *= second
         total = add_linear(total, to_operand(hidden, dtype, PRECISION), Down, out_channel, unit, PADDED_H, PRECISION)
-    store_result(total, Residual, Mask, Y, x_step, mask_step, y_step, row, inside, out_channel, OUT)
+    y = scaled(total, Mask, row * mask_step, inside, out_channel, 0, OUT)
+    if Residual is not None:
+        y += load_channels(Residual + row[:, None] * x_step, 1, inside, out_channel, OUT)
+    store_channels(Y + row[:, None] * y_step, 1, inside, out_channel, y, OUT)

@@ -52,7 +52,7 @@ def launch(plan: Plan, stage: FinishBackward) -> None:
     shape = StreamedFinishBackwardShape(
         **packed_constants(packed), scale_form=scale_form(scale), sums_norm=sweep.sums_norm
     )
-    for block, (z, u, d_out, d_gate) in sweep.sums.blocks():
+    for block, (z, u, d_out, d_gate) in sweep.blocks:
         sweep.launch(
             finish_backward_streamed_hopper_kernel,
             block,

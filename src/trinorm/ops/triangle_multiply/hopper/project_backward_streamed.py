@@ -29,8 +29,8 @@ from trinorm.ops.triangle_multiply.hopper.streamed_backward import (
     stream_weights,
     through_gate,
 )
+from trinorm.ops.triangle_multiply.rows import SIDE_MAPS
 from trinorm.ops.triangle_multiply.stages import ProjectBackward
-from trinorm.ops.triangle_multiply.triton.streamed.shares import SIDE_MAPS
 from trinorm.runtime.gluon import (
     Blocks,
     barrier,
@@ -61,7 +61,7 @@ def launch(plan: Plan, stage: ProjectBackward) -> None:
         has_residual=residual is not None,
         sums_norm=sweep.sums_norm,
     )
-    for block, (z, d_maps) in sweep.sums.blocks():
+    for block, (z, d_maps) in sweep.blocks:
         sweep.launch(
             project_backward_streamed_hopper_kernel,
             block,

@@ -18,10 +18,11 @@ from trinorm.blocks.hopper.norm import read_normalized, read_standardized
 from trinorm.blocks.hopper.ring import new_barriers, new_ring
 from trinorm.blocks.hopper.staging import open_staging, publish, wait_for_staging
 from trinorm.blocks.hopper.tiles import per_channel
+from trinorm.blocks.rows.rows import PAIRS_MULTIPLE, Rows
+from trinorm.blocks.rows.sums import Sums
 from trinorm.ops.triangle_multiply.packing import Packed
-from trinorm.ops.triangle_multiply.sums import add_up_norm, wants_norm
-from trinorm.ops.triangle_multiply.triton.streamed.shares import Sums
-from trinorm.ops.triangle_multiply.triton.streamed.slots import SLOTS_MULTIPLE, Block
+from trinorm.ops.triangle_multiply.rows import backward_blocks
+from trinorm.ops.triangle_multiply.sums import add_up
 from trinorm.runtime.gluon import barrier, gl, gluon
 from trinorm.runtime.plan.record import Plan, Tensors
 from trinorm.runtime.sizes import ceil_div, round_up
@@ -42,16 +43,17 @@ class Sweep:
     ) -> None:
         _, batch, rows, columns = planes.shape
         self._plan, self._sizes = plan, {"padded_rows": rows, "tiles_per_row": ceil_div(columns, 64)}
-        length = round_up(batch * rows * round_up(columns, 64), SLOTS_MULTIPLE)
-        self.sums = Sums(Block(plan, packed.options.arithmetic, x, planes, 0, length), totals, widths, x.dtype)
-        self._norm, self._totals, self.sums_norm = norm, totals, wants_norm(norm, totals)
+        length = round_up(batch * rows * round_up(columns, 64), PAIRS_MULTIPLE)
+        self.blocks = backward_blocks(Rows.of_matrix(plan, packed.options.arithmetic, length), x, widths)
+        self.sums = Sums(plan, totals)
+        self._norm, self._totals, self.sums_norm = norm, totals, self.sums.wants(norm)
         self._programs = min(plan.facts.sm_count, length // 128)
         # One for each of the workers' warps.
         self._shares = plan.new((self._programs * 8, 2, packed.width), torch.float32)
         plan.call(Tensor.zero_, self._shares)
 
     def launch(
-        self, kernel: Any, block: Block, pointers: Sequence[Any], operands: Sequence[Tensor], **settings: Any
+        self, kernel: Any, block: Rows, pointers: Sequence[Any], operands: Sequence[Tensor], **settings: Any
     ) -> None:
         tiles, described = block.length // 64, (pair_blocks(operand[None, None]) for operand in operands)
         settings |= self._sizes | {"first": block.first // 64, "tiles": tiles}
@@ -61,7 +63,8 @@ class Sweep:
 
     def write_totals(self) -> None:
         self.sums.write()
-        add_up_norm(self._plan, self._norm, self._shares, self._totals)
+        weight, bias = self._shares.unbind(1)
+        add_up(self._plan, {f"{self._norm}_weight": weight, f"{self._norm}_bias": bias}, self._totals)
 
 
 @gluon.jit

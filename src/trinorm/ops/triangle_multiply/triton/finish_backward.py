@@ -3,9 +3,12 @@
 import triton
 import triton.language as tl
 
+from trinorm.blocks.rows.norm import normalize
+from trinorm.blocks.rows.views import planes
 from trinorm.blocks.triton.linear import load_map, sigmoid
 from trinorm.blocks.triton.tiles import load_channels, named_strides, scale_settings, scaled, store_channels
 from trinorm.ops.triangle_multiply.packing import Key
+from trinorm.ops.triangle_multiply.rows import output_norm, output_norm_backward, rows_of
 from trinorm.ops.triangle_multiply.stages import FinishBackward
 from trinorm.ops.triangle_multiply.sums import parts_of
 from trinorm.ops.triangle_multiply.triton.resident import (
@@ -16,9 +19,6 @@ from trinorm.ops.triangle_multiply.triton.resident import (
     pairs_of,
     store_sums,
 )
-from trinorm.ops.triangle_multiply.triton.streamed.norm_backward import output_norm_backward
-from trinorm.ops.triangle_multiply.triton.streamed.normalize import make_operand
-from trinorm.ops.triangle_multiply.triton.streamed.slots import Block, planes
 from trinorm.ops.triangle_multiply.triton.tiles import through_gate
 from trinorm.runtime.plan.record import Plan
 from trinorm.tuning.store import configure
@@ -30,13 +30,13 @@ TUNABLE = Tunable("triangle.finish_backward", Key, candidates)
 def launch(plan: Plan, stage: FinishBackward) -> None:
     packed, x, t, dy, scale, dt, dz, factor, totals = stage
     config, parts = configure(plan, TUNABLE, packed.key(x, t)), parts_of(packed, "out")
-    whole, t_eps = Block.of_all(plan, packed.options.arithmetic, x, t), packed.options.eps * factor**2
+    rows = rows_of(plan, packed, x, t)
     # `dt` holds the normalized product, then its gradient, and then the product's.
-    make_operand(whole, planes(t), dt, norm=packed.split_vectors()[1], eps=t_eps)
+    normalize(rows, planes(t), output_norm(packed, factor), planes(dt))
     pointers = packed.output, packed.split_vectors()[2], dy, scale, dz
     settings = named_strides("dy", dy) | scale_settings(scale)
     launch_resident(plan, packed, finish_backward_kernel, config, x, dt, pointers, parts, totals, **settings)
-    output_norm_backward(whole, packed, t, dt, factor, totals)
+    output_norm_backward(rows, stage)
 
 
 @triton.jit(do_not_specialize=["tiles", "rows", "columns", "scale_batch", "scale_row"])

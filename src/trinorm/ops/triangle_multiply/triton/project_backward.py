@@ -5,9 +5,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from trinorm.blocks.triton.linear import load_map, sigmoid
+from trinorm.blocks.triton.linear import load_map, masked, sigmoid
 from trinorm.blocks.triton.tiles import load_channels, store_channels
 from trinorm.ops.triangle_multiply.packing import Key
+from trinorm.ops.triangle_multiply.rows import input_norm_backward, rows_of
 from trinorm.ops.triangle_multiply.stages import ProjectBackward
 from trinorm.ops.triangle_multiply.sums import parts_of
 from trinorm.ops.triangle_multiply.triton.resident import (
@@ -18,9 +19,7 @@ from trinorm.ops.triangle_multiply.triton.resident import (
     pairs_of,
     store_sums,
 )
-from trinorm.ops.triangle_multiply.triton.streamed.norm_backward import input_norm_backward
-from trinorm.ops.triangle_multiply.triton.streamed.slots import Block
-from trinorm.ops.triangle_multiply.triton.tiles import masked, through_gate, value_row
+from trinorm.ops.triangle_multiply.triton.tiles import through_gate, value_row
 from trinorm.runtime.plan.record import Plan
 from trinorm.tuning.store import configure
 from trinorm.tuning.tunable import Tunable
@@ -30,14 +29,14 @@ TUNABLE = Tunable("triangle.project_backward", Key, candidates)
 
 def launch(plan: Plan, stage: ProjectBackward) -> None:
     """One side at a time, since its weights' gradients fill the registers."""
-    packed, x, mask, gradient_of, dz, residual, dx, totals = stage
+    packed, x, mask, gradient_of, dz, _, _, totals = stage
     for number, side in enumerate(("left", "right")):
         planes, parts = gradient_of(side), parts_of(packed, side)
         if number == 0 and mask is not None:
             mask = _as_plane(plan, mask, planes)
         config, pointers = configure(plan, TUNABLE, packed.key(x, planes)), (mask, dz)
         launch_resident(plan, packed, project_backward_kernel, config, x, planes, pointers, parts, totals, side=number)
-    input_norm_backward(Block.of_all(plan, packed.options.arithmetic, x, planes), packed, dz, residual, dx, totals)
+    input_norm_backward(rows_of(plan, packed, x, planes), stage)
 
 
 def _as_plane(plan: Plan, mask: Tensor, like: Tensor) -> Tensor:

@@ -14,10 +14,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from trinorm.blocks.rows.norm import normalize
+from trinorm.blocks.rows.views import pairs
 from trinorm.ops.triangle_multiply.packing import Key, Packed
+from trinorm.ops.triangle_multiply.rows import input_norm, rows_of
 from trinorm.ops.triangle_multiply.sums import Parts, add_up, length_of, split
-from trinorm.ops.triangle_multiply.triton.streamed.normalize import make_operand
-from trinorm.ops.triangle_multiply.triton.streamed.slots import Block, pairs
 from trinorm.ops.triangle_multiply.triton.tiles import layout_settings
 from trinorm.runtime.device import DeviceFacts
 from trinorm.runtime.plan.record import Plan, Tensors
@@ -63,11 +64,11 @@ def launch_resident(
 
 
 def _normalized_input(plan: Plan, packed: Packed, x: Tensor, planes: Tensor) -> Tensor:
-    """A row for each slot of the planes. It takes a pair tensor, and saves the kernels a fifth of their time."""
+    """A row for each position in the planes. It takes a pair tensor, and saves the kernels a fifth of their time."""
     if "z" not in plan.common:
-        whole = Block.of_all(plan, packed.options.arithmetic, x, planes)
-        plan.common["z"] = plan.new((whole.length, packed.padded[0]), planes.dtype)
-        make_operand(whole, pairs(x), plan.common["z"], norm=packed.split_vectors()[0], eps=packed.options.eps)
+        rows = rows_of(plan, packed, x, planes)
+        plan.common["z"] = plan.new((rows.length, packed.padded[0]), planes.dtype)
+        normalize(rows, pairs(x), input_norm(packed), plan.common["z"])
     return plan.common["z"]
 
 

@@ -71,15 +71,6 @@ def value_row(side, channel, PADDED_H: tl.constexpr):
 
 
 @triton.jit
-def masked(gradient, mask, dtype: tl.constexpr):
-    gradient *= mask[:, None]
-    if dtype == tl.float16:
-        # A masked pair's gradient can overflow, and then its product with zero is not zero.
-        gradient = tl.where(mask[:, None] == 0, 0.0, gradient)
-    return gradient
-
-
-@triton.jit
 def through_gate(upstream, value, opening):
     """The gradients of `value` and `gate`, from that of `value * opening`, where `opening = sigmoid(gate)`."""
     d_value = upstream * opening

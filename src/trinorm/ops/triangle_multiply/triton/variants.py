@@ -4,12 +4,9 @@ from trinorm.ops.triangle_multiply.stages import Finish, FinishBackward, Project
 from trinorm.ops.triangle_multiply.triton import (
     finish,
     finish_backward,
-    finish_backward_streamed,
-    finish_streamed,
     project,
     project_backward,
-    project_backward_streamed,
-    project_streamed,
+    streamed,
 )
 from trinorm.runtime.plan.record import Plan
 
@@ -33,9 +30,9 @@ def _gradients_fit(plan: Plan, stage: FinishBackward | ProjectBackward) -> bool:
 
 
 PORTABLE = Variants(
-    project=[(is_narrow, project.launch), (always, project_streamed.launch)],
-    finish=[(is_narrow, finish.launch), (always, finish_streamed.launch)],
-    finish_backward=[(_gradients_fit, finish_backward.launch), (always, finish_backward_streamed.launch)],
-    project_backward=[(_gradients_fit, project_backward.launch), (always, project_backward_streamed.launch)],
+    project=[(is_narrow, project.launch), (always, streamed.project)],
+    finish=[(is_narrow, finish.launch), (always, streamed.finish)],
+    finish_backward=[(_gradients_fit, finish_backward.launch), (always, streamed.finish_backward)],
+    project_backward=[(_gradients_fit, project_backward.launch), (always, streamed.project_backward)],
     stores_gate=lambda packed, dtype: False,
 )

@@ -2,12 +2,11 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
+from trinorm.blocks.rows.rows import Rows
 from trinorm.runtime.arithmetic import operand_dtype
 from trinorm.runtime.device import DeviceFacts
-from trinorm.runtime.plan.record import Plan
-from trinorm.runtime.sizes import FEW_ROWS, ceil_div
+from trinorm.runtime.sizes import FEW_ROWS
 from trinorm.tuning.store import configure
 from trinorm.tuning.tunable import Tunable
 
@@ -26,6 +25,15 @@ class Tiling:
     depth: int
     warps: int
     stages: int
+
+    def settings(self, columns: int) -> dict[str, int]:
+        """No tile crosses a multiple of `columns`."""
+        sizes = {"BLOCK_ROWS": self.rows, "BLOCK_COLUMNS": math.gcd(self.columns, columns), "BLOCK_DEPTH": self.depth}
+        return {**sizes, "num_warps": self.warps, "num_stages": self.stages}
+
+
+# Each use of a step has its own, since the best tile depends on the widths and on what is stored.
+Tuning = Tunable[Key, Tiling]
 
 
 def candidates(key: Key, facts: DeviceFacts) -> list[Tiling]:
@@ -56,12 +64,12 @@ def backward_candidates(key: Key, facts: DeviceFacts) -> list[Tiling]:
     return sorted(tilings, key=lambda tiling: tiling.warps) if facts.capability == 90 else tilings
 
 
-def tiled(
-    plan: Plan, tunable: Tunable[Key, Tiling], arithmetic: str, products: int, rows: int, columns: int
-) -> tuple[tuple[int], dict[str, Any]]:
-    """The grid and the settings for a result of this size."""
-    tiling = configure(plan, tunable, Key(arithmetic, products, rows <= FEW_ROWS))
-    block_columns = math.gcd(tiling.columns, columns)
-    settings = {"BLOCK_ROWS": tiling.rows, "BLOCK_COLUMNS": block_columns, "BLOCK_DEPTH": tiling.depth}
-    grid = (ceil_div(rows, tiling.rows) * (columns // block_columns),)
-    return grid, {**settings, "num_warps": tiling.warps, "num_stages": tiling.stages}
+def tiling_for(rows: Rows, tuning: Tuning, products: int) -> Tiling:
+    return configure(rows.plan, tuning, Key(rows.arithmetic, products, rows.count <= FEW_ROWS))
+
+
+def tiled(rows: Rows, tuning: Tuning, products: int, columns: int) -> tuple[tuple[int], dict[str, int]]:
+    """The grid and the settings for a result with this many columns."""
+    settings = tiling_for(rows, tuning, products).settings(columns)
+    tiles = rows.length // settings["BLOCK_ROWS"] * (columns // settings["BLOCK_COLUMNS"])
+    return (tiles,), {**settings, "COLUMNS": columns}

@@ -1,47 +1,35 @@
 """A call's tensors as matrices, whose rows are independent of one another."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from trinorm.runtime.plan.record import Plan, Tensors
-from trinorm.runtime.sizes import ceil_div, round_up
-
-# Scratch may take this many bytes, or three for each element of x if that is more.
-_SMALL_SCRATCH = 256 << 20
 
 
-class Rows(NamedTuple):
+class Matrices(NamedTuple):
     x: Tensor  # [rows, C]
     mask: Tensor | None  # [rows]
     y: Tensor  # [rows, O]: the result, or in the backward pass its gradient
-    dx: Any = None  # [rows, C], in the backward pass
+    dx: Tensor | None = None  # [rows, C], in the backward pass
 
     def sizes(self) -> dict[str, int]:
         """As the kernels name them. A step is the distance between rows."""
         mask_step = 0 if self.mask is None else self.mask.stride(0)
         return {"rows": len(self.x), "x_step": self.x.stride(0), "mask_step": mask_step, "y_step": self.y.stride(0)}
 
-    def blocks(self, scratch_per_row: int) -> tuple[int, list["Rows"]]:
-        """The rows of a scratch buffer that stays small, in whole tiles, and the blocks that take turns in it."""
-        total = len(self.x)
-        count = ceil_div(total * scratch_per_row, max(_SMALL_SCRATCH, 3 * self.x.numel()))
-        length = round_up(ceil_div(total, count), 128)
-        spans = [slice(start, start + length) for start in range(0, total, length)]
-        return length, [Rows._make(None if tensor is None else tensor[span] for tensor in self) for span in spans]
 
-
-def as_rows(plan: Plan, given: Tensors, y: Tensor, dx: Tensor | None = None) -> Rows:
+def as_matrices(plan: Plan, given: Tensors, y: Tensor, dx: Tensor | None = None) -> Matrices:
     """Copies only what has no view with contiguous, aligned rows."""
     plan.require(given["x"].dtype != torch.float64, "its kernels do not take float64")
     x, mask = _matrix(plan, given["x"]), given["mask"]
     if mask is not None:
         mask = plan.reshape(mask.expand(given["x"].shape[:-1]), (len(x),))
-    return Rows(x, mask, x if y is given["x"] else _matrix(plan, y), None if dx is None else dx.view(x.shape))
+    return Matrices(x, mask, x if y is given["x"] else _matrix(plan, y), None if dx is None else dx.view(x.shape))
 
 
-def _matrix(plan: Plan, tensor: Tensor) -> Any:
+def _matrix(plan: Plan, tensor: Tensor) -> Tensor:
     matrix = plan.reshape(tensor, (-1, tensor.shape[-1]))
     is_aligned = matrix.data_ptr() % 16 == 0 and matrix.stride(0) % 16 == 0
     return (
