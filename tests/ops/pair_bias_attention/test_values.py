@@ -1,5 +1,6 @@
 """What the contract test's cases leave out: the range of split operands, and training."""
 
+import pytest
 import torch
 
 from trinorm.ops.pair_bias_attention import cases, reference
@@ -32,6 +33,13 @@ def test_split_operands_have_the_range_of_fp32(device):
         inputs[name].zero_()
     scales = (rows[:, None, None] * channels).double()
     assert relative_error(fused(inputs, "linear_kernel") / scales, exact(inputs) / scales) < 1e-6
+
+
+@pytest.mark.parametrize("norm", ["norm", "pair_norm"])
+def test_a_norms_bias_without_its_weight_is_refused(norm, device):
+    case = cases.case((1, 3), 16, 1, optional=[f"{norm}_bias"])
+    with pytest.raises(ValueError, match=f"^{norm}_bias is given, expected None since {norm}_weight is None"):
+        PAIR_BIAS_ATTENTION.settle(draw(PAIR_BIAS_ATTENTION, case, device), None, case.arguments)
 
 
 def test_training_runs_on_the_kernels_of_attention(device):

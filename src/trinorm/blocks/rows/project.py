@@ -49,7 +49,7 @@ def candidates(key: Key, facts: DeviceFacts) -> list[Tiling]:
 TUNABLE = Tunable("single_layer.project", Key, candidates)
 
 
-class Stacked(NamedTuple):
+class Joined(NamedTuple):
     """The weights of some maps as one operand, in which each has a multiple of 64 rows."""
 
     weights: Operand
@@ -57,17 +57,18 @@ class Stacked(NamedTuple):
     width: int  # of each map's result
 
 
-def stacked(rows: Rows, weights: Sequence[Tensor]) -> Stacked:
-    """They have one shape. This is a step too, because optimizers change them in place."""
+def joined(rows: Rows, weights: Sequence[Tensor]) -> Joined:
+    """They have one shape. Each call converts them anew, because optimizers change them in place, and a run once."""
     plan, (width, depth) = rows.plan, weights[0].shape
     dtype = weights[0].dtype if len({each.dtype for each in weights}) == 1 else torch.float32
-    sources = [matrix(plan.dense(each) if each.dtype == dtype else plan.copy(each, dtype)) for each in weights]
     own = replace(rows, count=width, first=0, length=round_up(width, CHANNELS_MULTIPLE), pair_sizes=None)
-    convert(own, sources, operand := new_operand(own, depth, len(weights)))
-    return Stacked(operand, len(weights), width)
+    with plan.once():
+        sources = [matrix(plan.dense(each) if each.dtype == dtype else plan.copy(each, dtype)) for each in weights]
+        convert(own, sources, operand := new_operand(own, depth, len(weights)))
+    return Joined(operand, len(weights), width)
 
 
-def project(rows: Rows, x: Operand, maps: Stacked, bias: Tensor | None = None) -> tuple[Tensor, ...]:
+def project(rows: Rows, x: Operand, maps: Joined, bias: Tensor | None = None) -> tuple[Tensor, ...]:
     """Each map's result, `[row, channel]`, rounded for further products. The bias is the first map's.
 
     If `x` has several matrices, they serve equal groups of maps in turn.
@@ -78,11 +79,11 @@ def project(rows: Rows, x: Operand, maps: Stacked, bias: Tensor | None = None) -
     return results[..., : maps.width].unbind(1)
 
 
-def project_into(rows: Rows, x: Operand, one: Stacked, result: Tensor) -> None:
+def project_into(rows: Rows, x: Operand, one: Joined, result: Tensor) -> None:
     launch_linear(rows, x, one.weights, None, matrix(result.view(-1, one.width)), _tiling(rows, one))
 
 
-def project_in_shares(rows: Rows, x: Operand, one: Stacked) -> Tensor:
+def project_in_shares(rows: Rows, x: Operand, one: Joined) -> Tensor:
     """fp32 `[share, row, channel]`, which add up to the product. It has several where tiles are too few."""
     tiling = _tiling(rows, one)
     tiles = ceil_div(rows.count, tiling.rows) * ceil_div(one.width, tiling.columns)
@@ -92,6 +93,6 @@ def project_in_shares(rows: Rows, x: Operand, one: Stacked) -> Tensor:
     return shares
 
 
-def _tiling(rows: Rows, maps: Stacked) -> Tiling:
+def _tiling(rows: Rows, maps: Joined) -> Tiling:
     size = "shallow" if depth_of(maps.weights) <= _SHALLOW else "few" if rows.count <= _FEW_ROWS else "many"
     return configure(rows.plan, TUNABLE, Key(rows.arithmetic, size, maps.maps > 1))

@@ -48,7 +48,7 @@ class Sums:
         return [None if each is None else each[0] for each in shares]
 
     def write(self) -> None:
-        parts = []
+        parts: list[tuple[Tensor, Tensor | None]] = []
         for names, shares in self._shares.items():
             totals = [self._totals.get(name) for name in names]
             is_vector = any(total is not None and total.dim() == 1 for total in totals)

@@ -1,4 +1,6 @@
-"""The function that `patch` calls, and its checks."""
+"""The functions that `patch` calls, and their checks."""
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -12,6 +14,7 @@ from trinorm.ops.pair_bias_attention.reference import Options, fused_core
 from trinorm.runtime.arithmetic import choose_arithmetic
 from trinorm.runtime.operation import Operation
 from trinorm.runtime.plan.record import Shape, Tensors
+from trinorm.runtime.stacks import stacked
 from trinorm.runtime.torch.tie import tie
 
 _INPUTS = ("x", "condition", "pair", "mask", "keys", "update_mask", *LAYER_NAMES)
@@ -35,16 +38,27 @@ def diffusion_layer(
     `condition` is `[..., Q, S]`, and `update_mask`, `[..., Q]`, multiplies the transition's update. Their leading
     dimensions broadcast to those of `x`. The other arguments are as in `pair_bias_attention`.
     """
-    tensors = (x, condition, pair, mask, keys, update_mask, *weights[0], *weights[1], *weights[2], *weights[3])
+    tensors = (x, condition, pair, mask, keys, update_mask, *weights.flat())
     return _run(tensors, (heads, eps, precision))[0]  # type: ignore[no-any-return]
 
 
-def _in_training(inputs: Tensors, options: Options) -> Tensors:
-    return reference.diffusion_layer(inputs, options, fused_core(options))
-
-
-def _options(x: Tensor, autocast: torch.dtype | None, heads: int, eps: float, precision: str | None) -> Options:
-    return Options(heads, float(eps), choose_arithmetic(autocast or x.dtype, precision), x.dtype)
+def diffusion_transformer(
+    x: Tensor,
+    condition: Tensor,
+    layers: Sequence[tuple[Tensor, LayerWeights]],
+    mask: Tensor | None = None,
+    *,
+    update_mask: Tensor | None = None,
+    heads: int,
+    eps: float,
+    precision: str | None = None,
+) -> Tensor:
+    """`x` after these layers in turn, each given by its pairs and its weights. They are one plan, and one graph."""
+    run = tie(stacked(DIFFUSION_TRANSFORMER, layers=len(layers)))
+    (pair, weights), *further = layers
+    tensors = [x, condition, pair, mask, None, update_mask, *weights.flat()]
+    tensors += [tensor for pair, weights in further for tensor in (pair, *weights.flat())]
+    return run(tensors, (heads, eps, precision))[0]  # type: ignore[no-any-return]
 
 
 def _check(inputs: Tensors, autocast: torch.dtype | None, heads: int, eps: float, precision: str | None) -> Options:
@@ -54,7 +68,7 @@ def _check(inputs: Tensors, autocast: torch.dtype | None, heads: int, eps: float
     check_weights(
         inputs, conditioned_shapes(x.shape[-1], inputs["condition"].shape[-1], hidden), ("third_weight",), heads
     )
-    return _options(x, autocast, heads, eps, precision)
+    return Options(heads, float(eps), choose_arithmetic(autocast or x.dtype, precision), x.dtype)
 
 
 DIFFUSION_TRANSFORMER = Operation(
@@ -64,11 +78,13 @@ DIFFUSION_TRANSFORMER = Operation(
     options=Options,
     check=_check,
     shapes=lambda inputs, options: {"y": Shape(inputs["x"].shape, options.out_dtype)},
-    reference=reference.diffusion_layer,
+    reference=reference.diffusion_transformer,
     planners="trinorm.ops.diffusion_transformer.plan",
     cases=CASES,
     constants=("mask", "update_mask"),
-    composed=_in_training,
+    composed=lambda inputs, options: reference.diffusion_transformer(inputs, options, fused_core(options)),
+    groups={"layers": ("pair", *LAYER_NAMES)},
+    changing=("x", "condition", "keys"),
     remedy="Try fewer samples in a call.",
 )
 _run = tie(DIFFUSION_TRANSFORMER)

@@ -10,10 +10,18 @@ from trinorm.ops.diffusion_transformer.weights import ConditionWeights, LayerWei
 from trinorm.ops.layers import product_dtype, projected, projected_together, updated, without_autocast
 from trinorm.ops.pair_bias_attention.reference import Context, Core, Options, attention, plain_core
 from trinorm.runtime.plan.record import Tensors
+from trinorm.runtime.stacks import layers_of
 
 
-def diffusion_layer(inputs: Tensors, options: Options, core: Core = plain_core) -> Tensors:
-    x, condition, weights = inputs["x"], inputs["condition"], LayerWeights.among(inputs)
+def diffusion_transformer(inputs: Tensors, options: Options, core: Core = plain_core) -> Tensors:
+    x = inputs["x"]
+    for layer in layers_of(inputs, "layers"):
+        x = _layer(x, layer, options, core)
+    return {"y": x}
+
+
+def _layer(x: Tensor, inputs: Tensors, options: Options, core: Core) -> Tensor:
+    condition, weights = inputs["condition"], LayerWeights.among(inputs)
     dtype = product_dtype(options.arithmetic, x.device)
     rows, shape = condition.flatten(0, -2), (*condition.shape[:-1], x.shape[-1])
 
@@ -32,7 +40,7 @@ def diffusion_layer(inputs: Tensors, options: Options, core: Core = plain_core) 
         activated, *factors = projected_together(adaptive_norm(x, second), weights.transition.factors)
         update = projected(functools.reduce(torch.mul, factors, F.silu(activated)), weights.transition.down_weight)
         mask = None if inputs["update_mask"] is None else inputs["update_mask"].unsqueeze(-1)
-        return {"y": updated(x, openings[1] * update, mask, options.out_dtype)}
+        return updated(x, openings[1] * update, mask, options.out_dtype)
 
 
 def _normalized(x: Tensor, weight: Tensor | None, eps: float, dtype: torch.dtype) -> Tensor:

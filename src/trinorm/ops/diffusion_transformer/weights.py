@@ -43,7 +43,11 @@ class LayerWeights(NamedTuple):
 
     @classmethod
     def among(cls, tensors: Tensors) -> "LayerWeights":
-        return cls(*[kind(*map(tensors.get, names)) for kind, names in _PARTS])
+        return cls._make([kind._make(map(tensors.get, names)) for kind, names in _PARTS])
+
+    def flat(self) -> tuple[Tensor | None, ...]:
+        """In the order of LAYER_NAMES."""
+        return *self.attention_condition, *self.attention, *self.transition_condition, *self.transition
 
 
 _HALVES = ("attention", "transition")

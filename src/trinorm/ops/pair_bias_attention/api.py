@@ -41,18 +41,11 @@ def pair_bias_attention(
     return _run(tensors, (heads, eps, precision))[0]  # type: ignore[no-any-return]
 
 
-def _in_training(inputs: Tensors, options: Options) -> Tensors:
-    return reference.pair_bias_attention(inputs, options, fused_core(options))
-
-
-def _options(x: Tensor, autocast: torch.dtype | None, heads: int, eps: float, precision: str | None) -> Options:
-    return Options(heads, float(eps), choose_arithmetic(autocast or x.dtype, precision), autocast or x.dtype)
-
-
 def _check(inputs: Tensors, autocast: torch.dtype | None, heads: int, eps: float, precision: str | None) -> Options:
     check_attention(inputs, heads, eps, precision)
     check_weights(inputs, dict.fromkeys(("norm_weight", "norm_bias"), (inputs["x"].shape[-1],)), OPTIONAL, heads)
-    return _options(inputs["x"], autocast, heads, eps, precision)
+    dtype = autocast or inputs["x"].dtype
+    return Options(heads, float(eps), choose_arithmetic(dtype, precision), dtype)
 
 
 PAIR_BIAS_ATTENTION = Operation(
@@ -66,7 +59,7 @@ PAIR_BIAS_ATTENTION = Operation(
     planners="trinorm.ops.pair_bias_attention.plan",
     cases=CASES,
     constants=("mask",),
-    composed=_in_training,
+    composed=lambda inputs, options: reference.pair_bias_attention(inputs, options, fused_core(options)),
     remedy="Try fewer samples in a call.",
 )
 _run = tie(PAIR_BIAS_ATTENTION)

@@ -42,7 +42,9 @@ def case(
 def _examples(on_gpu: bool) -> Iterator[Case]:
     tokens, width, heads = (333, 384, 16) if on_gpu else (5, 24, 1)
     yield case((1, tokens), width, heads, optional=_OPTIONAL, pair=128, name="pair_attention", precision="tf32")
-    yield case((2, tokens), width, heads, bfloat16, optional=_OPTIONAL[1:], pair=256, keys=tokens + 2)
+    yield case(
+        (2, tokens), width, heads, bfloat16, optional=["pair_norm_weight", "pair_weight"], pair=256, keys=tokens + 2
+    )
     yield case((2, 2, tokens), 50, 2, float16)
 
 

@@ -35,6 +35,10 @@ def check_attention(inputs: Tensors, heads: int, eps: float, precision: str | No
 def check_weights(
     inputs: Tensors, shapes: Mapping[str, tuple[int, ...]], optional: tuple[str, ...], heads: int
 ) -> None:
+    for name in optional:
+        bias = name.replace("_weight", "_bias")
+        if bias in shapes and inputs[bias] is not None and inputs[name] is None:
+            raise ValueError(f"{bias} is given, expected None since {name} is None")
     needed = {name: shape for name, shape in shapes.items() if name not in optional or inputs[name] is not None}
     arguments.check_weights(inputs, needed, f"C = {inputs['x'].shape[-1]} (from x) and {heads} heads")
 

@@ -9,7 +9,7 @@ from trinorm.blocks.rows.gate import gate
 from trinorm.blocks.rows.norm import Norm, convert, normalize
 from trinorm.blocks.rows.operands import Operand, new_operand
 from trinorm.blocks.rows.pair_bias import pair_bias
-from trinorm.blocks.rows.project import project, project_into, stacked
+from trinorm.blocks.rows.project import joined, project, project_into
 from trinorm.blocks.rows.rows import Rows
 from trinorm.blocks.rows.views import View, matrix
 from trinorm.ops.attention.plan import Lines
@@ -31,7 +31,7 @@ def forward(plan: Plan, given: Tensors, results: Tensors, options: Options) -> N
     else:
         normalize(rows, x, Norm(given["norm_weight"], given["norm_bias"], options.eps), z)
     gated_values = attended(rows, z, given["x"].shape[:-2], Context.among(given), weights, options)
-    project_into(rows, gated_values, stacked(rows, [weights.out_weight]), results["y"])
+    project_into(rows, gated_values, joined(rows, [weights.out_weight]), results["y"])
 
 
 def as_rows(plan: Plan, tensor: Tensor, options: Options) -> tuple[Rows, View]:
@@ -52,15 +52,17 @@ def attended(
     plan, (pair, mask, keys) = rows.plan, context
     of_queries, of_keys = [weights.query_weight, weights.gate_weight], [weights.key_weight, weights.value_weight]
     if keys is None:
-        q, gates, k, v = project(rows, z, stacked(rows, of_queries + of_keys), weights.query_bias)
+        q, gates, k, v = project(rows, z, joined(rows, of_queries + of_keys), weights.query_bias)
     else:
-        q, gates = project(rows, z, stacked(rows, of_queries), weights.query_bias)
+        q, gates = project(rows, z, joined(rows, of_queries), weights.query_bias)
         key_rows, source = as_rows(plan, keys, options)
         convert(key_rows, [source], operand := new_operand(key_rows, source.width))
-        k, v = project(key_rows, operand, stacked(rows, of_keys))
+        k, v = project(key_rows, operand, joined(rows, of_keys))
     norm_weight = weights.pair_norm_weight
     norm = None if norm_weight is None else Norm(norm_weight, weights.pair_norm_bias, options.eps)
-    bias, out = pair_bias(plan, pair, norm, weights.pair_weight, options.arithmetic), plan.new(q.shape, q.dtype)
+    with plan.once():
+        bias = pair_bias(plan, pair, norm, weights.pair_weight, options.arithmetic)
+    out = plan.new(q.shape, q.dtype)
 
     def by_head(each: Tensor) -> Tensor:
         return each.view(*leading, -1, options.heads, each.shape[1] // options.heads).transpose(-3, -2)
@@ -74,7 +76,8 @@ def _attend(
 ) -> None:
     lines = Lines(plan, q, bias, wants_bias=False)
     shape = (*lines.sizes, k.shape[-2])
-    keys = read_mask(plan, None if mask is None else lines.read(mask[..., None, None, :])[:, :, 0, 0], shape)
+    with plan.once():
+        keys = read_mask(plan, None if mask is None else lines.read(mask[..., None, None, :])[:, :, 0, 0], shape)
     problem = Problem(lines.read(q), lines.read(k), lines.read(v), lines.bias, keys, q.shape[-1] ** -0.5, arithmetic)
     attend(plan, problem, written := lines.read(out), None)
     if written.untyped_storage() is not out.untyped_storage():

@@ -22,7 +22,7 @@ class AttentionWeights(NamedTuple):
 
     @classmethod
     def among(cls, tensors: Tensors) -> "AttentionWeights":
-        return cls(*map(tensors.get, ATTENTION_NAMES))  # type: ignore[arg-type]
+        return cls._make(map(tensors.get, ATTENTION_NAMES))
 
 
 ATTENTION_NAMES = AttentionWeights._fields

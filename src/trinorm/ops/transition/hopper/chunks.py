@@ -49,9 +49,9 @@ def streaming_launch(
     optional = rows.mask, packed.map_biases, packed.down_bias
     slot_bytes = chunk * (count * width + out) * packed.maps.itemsize
     slots = (plan.facts.shared_memory - _SPARE_BYTES - workers * worker_bytes) // slot_bytes
+    has_mask, has_map_biases, has_down_bias = (each is not None for each in optional)
     formula = Formula(
-        *(width, hidden, out, count, options.activation == "relu"),
-        *(each is not None for each in optional),
+        *(width, hidden, out, count, options.activation == "relu", has_mask, has_map_biases, has_down_bias),
         *(options.add_input, chunk, min(slots, 8), workers),
     )
     # Workers cannot be passed None, so what is absent gets a stand-in that they never touch.
