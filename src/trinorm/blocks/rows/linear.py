@@ -31,18 +31,18 @@ def launch_linear(
     *,
     factor: Tensor | None = None,
     addend: View | None = None,
-    shares: int | None = None,
+    shares: int = 1,
 ) -> None:
     """The matrices of `x` serve equal groups of columns in turn. The bias may end before the columns do.
 
-    With `shares`, each sums a part of the channels, into a matrix of its own that follows the one before in memory.
+    Each of several `shares` sums a part of the channels, into a matrix that follows the one before in memory.
     """
     columns = len(pointers(weights)[0])
     group = columns // (len(pointers(x)[0]) // rows.length)
     across = columns // math.gcd(tiling.columns, group)
     rows.plan.launch(
         linear_kernel,
-        (ceil_div(min(rows.length, rows.count - rows.first), tiling.rows) * across, shares or 1),
+        (ceil_div(min(rows.length, rows.count - rows.first), tiling.rows) * across, shares),
         *(*pointers(x), *pointers(weights), bias, factor, addend and addend.tensor, result.tensor),
         **rows.settings(),
         **factor_settings(factor),
@@ -55,7 +55,6 @@ def launch_linear(
         GROUP=group,
         BIASES=0 if bias is None else len(bias),
         DEPTH=depth_of(x),
-        IN_SHARES=shares is not None,
         **tiling.settings(group),
     )
 
@@ -65,7 +64,7 @@ def linear_kernel(
     X, XUnits, Weights, WeightUnits, Bias, Factor, Addend, Result, extent, rows, columns, length,
     strides, addend_strides, factor_batch, factor_row, factor_column,
     WIDTH: tl.constexpr, ROUNDS: tl.constexpr, FACTOR_STEP: tl.constexpr, COLUMNS: tl.constexpr, GROUP: tl.constexpr,
-    BIASES: tl.constexpr, DEPTH: tl.constexpr, IN_SHARES: tl.constexpr, PRECISION: tl.constexpr,
+    BIASES: tl.constexpr, DEPTH: tl.constexpr, PRECISION: tl.constexpr,
     BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr, BLOCK_DEPTH: tl.constexpr,
 ):  # fmt: skip
     PITCH: tl.constexpr = DEPTH if XUnits is None else 2 * DEPTH
@@ -73,17 +72,15 @@ def linear_kernel(
     start, row, column = locate_tile(COLUMNS, BLOCK_ROWS, BLOCK_COLUMNS)
     if GROUP < COLUMNS:
         row += tl.program_id(0) % (COLUMNS // BLOCK_COLUMNS) // (GROUP // BLOCK_COLUMNS) * length
-    k, steps = tl.arange(0, BLOCK_DEPTH), STEPS
-    if IN_SHARES:
-        share, shares = tl.program_id(1), tl.num_programs(1)
-        k += share * STEPS // shares * BLOCK_DEPTH
-        steps = tl.maximum((share + 1) * STEPS // shares - share * STEPS // shares, 1)
-        Result += share.to(tl.int64) * columns * strides[2]
+    share, shares = tl.program_id(1), tl.num_programs(1)
+    first = share * STEPS // shares
+    k = first * BLOCK_DEPTH + tl.arange(0, BLOCK_DEPTH)
     X += row[:, None] * PITCH + k[None, :]
     Weights += column[None, :] * PITCH + k[:, None]
 
     total = tl.zeros([BLOCK_ROWS, BLOCK_COLUMNS], tl.float32)
-    for step in range(steps):
+    # Were the loop unrolled, the assembler would move the store's addresses into it, and run short of registers.
+    for step in range(tl.maximum((share + 1) * STEPS // shares - first, 1)):
         at = step * BLOCK_DEPTH
         x, weights = tl.load(X + at), tl.load(Weights + at)
         if XUnits is None:
@@ -100,4 +97,6 @@ def linear_kernel(
     tile = find_rows(start, extent, rows, columns, BLOCK_ROWS)
     total = times_factor(total, Factor, (factor_batch, factor_row, factor_column), tile, column, FACTOR_STEP, WIDTH)
     total = plus_addend(total, Addend, addend_strides, tile, column, WIDTH)
+    if len(strides) == 3:
+        Result += share.to(tl.int64) * columns * strides[2]
     write(Result, strides, tile, column, total, WIDTH, ROUNDS, PRECISION)

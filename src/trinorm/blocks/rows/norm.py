@@ -16,9 +16,6 @@ from trinorm.runtime.device import DeviceFacts
 from trinorm.tuning.store import configure
 from trinorm.tuning.tunable import Tunable
 
-# Of a matrix, in one program. Few rows want small tiles, and many want more loads under way.
-_VALUES = 2048
-
 
 class Norm(NamedTuple):
     """Its vectors are dense, and have any floating dtype."""
@@ -78,7 +75,7 @@ def _launch(
 ) -> None:
     plan, source = rows.plan, sources[0]
     depth = result.width if isinstance(result, View) else depth_of(result)
-    programs, tiling = by_whole_rows(rows, depth, _VALUES)
+    programs, tiling = by_whole_rows(rows, depth)
     if rows.pair_sizes:
         config = configure(plan, _OF_PAIRS, Key(span_of(rows, depth), len(source.strides) == 1))
         programs, tiling = rows.length // config.slots, tiling | {"BLOCK": config.slots, "num_warps": config.warps}

@@ -12,6 +12,7 @@ from trinorm.blocks.rows.norm import Key, Norm
 from trinorm.blocks.rows.operands import load_vector, span_of
 from trinorm.blocks.rows.rows import MATRIX_MULTIPLE, Rows, find_rows
 from trinorm.blocks.rows.views import View, read, viewed, write
+from trinorm.blocks.triton.linear import to_operand
 from trinorm.blocks.triton.norm import standardize, through_standardizing
 from trinorm.blocks.triton.sums import add_shares
 from trinorm.runtime.device import DeviceFacts
@@ -55,11 +56,10 @@ def norm_backward(
 ) -> None:
     """`result`, which may be `gradient`, gets the source's gradient, times `scale`, plus `addend`.
 
-    `totals` are for the gradients of the weight and the bias. If any view is planes, all are, of one shape.
+    `totals` are for the gradients of the weight and the bias.
     """
     plan, gradient, span = rows.plan, viewed(gradient), span_of(rows, source.width)
-    is_planes = len(source.strides) == 1
-    config = configure(plan, TUNABLE, Key(span, is_planes))
+    config = configure(plan, TUNABLE, Key(span, len(source.strides) == 1))
     tiles = rows.length // config.slots
     programs = min(tiles, plan.facts.sm_count * config.programs)
     shares = plan.new((programs, 2, span), torch.float32) if any(each is not None for each in totals) else None
@@ -69,9 +69,9 @@ def norm_backward(
         *(source.tensor, gradient.tensor, addend and addend.tensor, plan.dense(norm.weight), result.tensor, shares),
         **rows.settings(),
         tiles=tiles,
-        # Each plane's offset takes registers, so planes, which all have the same, are given them once.
-        source_strides=None if is_planes else source.strides,
-        gradient_strides=None if is_planes else gradient.strides,
+        # Offsets take registers, so views that have the same share them.
+        source_strides=None if source.strides == result.strides else source.strides,
+        gradient_strides=None if gradient.strides == result.strides else gradient.strides,
         addend_strides=addend and addend.strides,
         strides=result.strides,
         eps=norm.eps,
@@ -82,6 +82,8 @@ def norm_backward(
         BLOCK=config.slots,
         STAGES=config.stages,
         num_warps=config.warps,
+        # A single channel's gradient cancels exactly only if its product with the weight is rounded.
+        enable_fp_fusion=source.width > 1,
     )
     if shares is not None:
         add_shares(plan, list(zip(shares.unbind(1), totals, strict=True)))
@@ -106,7 +108,10 @@ def rows_norm_backward_kernel(
         result = through_standardizing(gradient * load_vector(Weight, channel, WIDTH), x_hat, rstd * scale, WIDTH)
         if Addend is not None:
             result += read(Addend, addend_strides, tile, channel, WIDTH)
-        write(Result, strides, tile, channel, result, WIDTH, ROUNDS, PRECISION)
+        if ROUNDS:
+            # The padding is zero already.
+            result = to_operand(result, Result.dtype.element_ty, PRECISION)
+        write(Result, strides, tile, channel, result, WIDTH, False, PRECISION)
     if Shares is not None:
         tl.store(Shares + tl.program_id(0) * 2 * SPAN + channel, weight_sum)
         tl.store(Shares + (tl.program_id(0) * 2 + 1) * SPAN + channel, bias_sum)

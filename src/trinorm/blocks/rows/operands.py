@@ -56,11 +56,11 @@ def span_of(rows: Rows, width: int) -> int:
     return max(next_power_of_two(width), CHANNELS_MULTIPLE)
 
 
-def by_whole_rows(rows: Rows, width: int, values: int = 1024) -> tuple[int, dict[str, Any]]:
-    """The number of programs that hold about so many values each, and their settings."""
+def by_whole_rows(rows: Rows, width: int) -> tuple[int, dict[str, Any]]:
+    """The number of programs that hold whole rows, and their settings."""
     span = span_of(rows, width)
     # The interpreter pays for each program.
-    block = max(1, values // span) if rows.plan.facts.is_gpu else math.gcd(MATRIX_MULTIPLE, rows.length)
+    block = max(1, 1024 // span) if rows.plan.facts.is_gpu else math.gcd(MATRIX_MULTIPLE, rows.length)
     return rows.length // block, {"SPAN": span, "BLOCK": block, "num_warps": min(max(4, span // 512), 16)}
 
 
