@@ -16,7 +16,7 @@ def reference_on_cpu(isolated, monkeypatch, device):
 @pytest.fixture(autouse=True)
 def without_cuequivariance(monkeypatch):
     """Where it is installed, a layer that falls back would run on it."""
-    monkeypatch.setattr(import_module("trinorm.patch.recognisers.triangle_attention"), "find_spec", lambda name: None)
+    monkeypatch.setattr(import_module("trinorm.patch.layers.search"), "find_spec", lambda name: None)
 
 
 @pytest.fixture

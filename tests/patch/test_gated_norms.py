@@ -5,7 +5,7 @@ import importlib
 import pytest
 import torch
 import torch.nn.functional as F
-from support.patching import assert_same, kernels, output_and_gradients, randomized, with_patched_copy
+from support.patching import assert_same, kernels, output_and_gradients, randomized, served, with_patched_copy
 from torch import nn
 
 import trinorm
@@ -56,7 +56,7 @@ def test_falcon_keeps_its_shapes_for_one_token(norm_before_gate, device):
         x, gate = torch.randn(2, *leading, WIDTH, device=device)
         assert_same(patched(x, gate), norm(x, gate))
     # With the gate last, its own code broadcasts a batch of single tokens against itself.
-    assert report.fused[""] == 5 - norm_before_gate
+    assert served(report)[""] == 5 - norm_before_gate
     with pytest.raises(ValueError, match="too many values"):
         patched(*torch.randn(2, 2, 2, 2, WIDTH, device=device))
 

@@ -10,11 +10,21 @@ import weakref
 import pytest
 import torch
 import torch.distributed as dist
-from support.patching import Block, assert_same, kernels, ours, output_and_gradients, randomized, with_patched_copy
+from support.patching import (
+    Block,
+    assert_same,
+    kernels,
+    ours,
+    output_and_gradients,
+    randomized,
+    with_patched_copy,
+)
 from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import trinorm
+from trinorm.patch.state import recipe_of
+from trinorm.runtime.plan.graphs import without_graphs
 
 BOTH = ("norm", "triangle")
 
@@ -193,7 +203,8 @@ def test_the_report_prints_as_a_table():
     ]
 
 
-def test_the_report_follows_the_calls(model, x):
+def test_the_report_follows_the_calls(model, x, monkeypatch):
+    monkeypatch.delenv("TRINORM_BACKEND", raising=False)
     model.add_module("other", nn.GroupNorm(1, 4))
     report = trinorm.patch(model)
     assert report.summary().startswith("Ran fused: nothing")
@@ -211,18 +222,36 @@ def test_the_report_follows_the_calls(model, x):
     ]
 
 
-def test_one_probe_serves_each_class_and_configuration():
-    calls = []
+def test_one_proof_serves_each_class_and_configuration():
+    norms = [nn.LayerNorm(8, eps) for eps in (1e-3, 1e-3, 1e-4, 1e-3)]
+    trinorm.patch(nn.Sequential(*norms))
+    assert [recipe_of(norm) is recipe_of(norms[0]) for norm in norms] == [True, True, False, True]
 
-    class Counted(nn.LayerNorm):
-        def forward(self, x):
-            calls.append(self.eps)
-            return super().forward(x)
 
-    trinorm.patch(Counted(8))
-    once = len(calls)
-    trinorm.patch(nn.Sequential(Counted(8, 1e-3), Counted(8, 1e-3), Counted(8, 1e-4), Counted(8, 1e-3)))
-    assert calls.count(1e-3) == calls.count(1e-4) == once > 0
+def test_the_report_names_heavy_layers_and_torchscript_but_no_container():
+    class AdaptiveLayerNorm(nn.Sequential):
+        pass
+
+    class OuterProductMean(nn.Linear):
+        pass
+
+    scripted = torch.jit.script(nn.Sequential(nn.LayerNorm(8)))
+    report = trinorm.patch(nn.Sequential(AdaptiveLayerNorm(nn.LayerNorm(8)), OuterProductMean(8, 8), scripted))
+    assert list(report.switched) == ["0.0"]
+    assert list(report.skipped) == ["1", "2"] and "TorchScript" in report.skipped["2"]
+
+
+def test_the_reference_does_not_count_as_fused(model, x, monkeypatch):
+    monkeypatch.setenv("TRINORM_BACKEND", "torch")
+    monkeypatch.setitem(without_graphs, "transition", "the driver refused it")
+    report = trinorm.patch(model)
+    model(x)
+    assert not report.fused and not report.fell_back
+    assert report.summary().splitlines() == [
+        "Ran fused: nothing",
+        "Without kernels: layer_norm, triangle_multiply: TRINORM_BACKEND is torch",
+        "Without a CUDA graph: transition: the driver refused it",
+    ]
 
 
 def selective():
@@ -310,7 +339,7 @@ def test_fsdp2(model, x, mesh, patch_first):
     for module in (sharded.update, sharded.norm, sharded):
         fully_shard(module, mesh=mesh)
     if not patch_first:
-        trinorm.patch(sharded)
+        assert not trinorm.patch(sharded).skipped
     torch.testing.assert_close(gradients(sharded, x), gradients(model, x), rtol=1e-4, atol=1e-4)
     assert_switched(sharded, model, x)
     trinorm.unpatch(sharded)

@@ -65,10 +65,6 @@ def counting(module, x):
     return standard(x) * module.gain + module.shift
 
 
-def rarely_dropping(module, x):
-    return F.dropout(standard(x) * module.gain + module.shift, 1e-9, module.training)
-
-
 # Each is a LayerNorm to the eye at its initial weights, on ordinary rows, in a forward pass.
 LOOK_ALIKES = {
     "unbiased variance": lambda m, x: centred(x) * (x.var(-1, keepdim=True) + m.eps).rsqrt() * m.gain + m.shift,
@@ -80,7 +76,6 @@ LOOK_ALIKES = {
     "mean without a gradient": lambda m, x: rms(x - x.mean(-1, keepdim=True).detach(), m.eps) * m.gain + m.shift,
     "channels first in images": lambda m, x: F.group_norm(x, 1, m.gain, m.shift),
     "keeps a count": counting,
-    "dropout": rarely_dropping,
     "two results": lambda m, x: (standard(x) * m.gain + m.shift, x),
     "second input": lambda m, x, gate=1: standard(x * gate) * m.gain + m.shift,
 }
@@ -133,17 +128,14 @@ def test_a_norm_that_differs_in_one_dtype_keeps_its_forward_there(device):
         assert torch.equal(patched.half()(x.half()), norm.half()(x.half()))
 
 
-@pytest.mark.gpu
-def test_a_norm_that_needs_a_gpu_may_be_patched_before_it_moves_there(device):
-    def forward(module, x):
-        if not x.is_cuda:
-            raise RuntimeError("input must be a CUDA tensor")
-        return standard(x) * module.gain + module.shift
-
-    patched, _ = with_patched_copy(norm := randomized(custom(forward)))
-    x = torch.randn(4, 24, device=device)
+def test_a_norm_with_dropout_keeps_its_forward_in_training(device):
+    norm = custom(lambda m, x: F.dropout(standard(x) * m.gain + m.shift, 1e-9, m.training)).to(device)
+    report, x = trinorm.patch(norm), torch.randn(4, 24, device=device)
+    with kernels():
+        norm(x)
     with kernels("norm"):
-        assert_same(patched.to(device)(x), norm.to(device)(x))
+        norm.eval()(x)
+    assert "random numbers" in str(report.fell_back)
 
 
 @pytest.mark.parametrize("name", ["LayerNorm", "epsilon in the code"])

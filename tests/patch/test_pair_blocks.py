@@ -1,18 +1,18 @@
 """The real pair blocks of the folding models."""
 
 import copy
-import importlib
 import pickle
 
 import pytest
 import torch
 from support import folding
-from support.patching import assert_same, kernels, ours, output_and_gradients, randomized, with_patched_copy
+from support.patching import assert_same, kernels, ours, output_and_gradients, randomized, served, with_patched_copy
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import trinorm
+from trinorm.patch.call import Call
 from trinorm.patch.state import recipe_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using a non-tuple sequence")
@@ -28,7 +28,8 @@ def block(device):
     def build(family):
         module, arguments = getattr(folding, f"{family}_block")()
         patched, report = with_patched_copy(module := randomized(module).to(device).eval())
-        assert report.switched[""].startswith("pair block") and not report.skipped, report
+        assert report.switched[""].startswith("pair block"), report
+        assert set(report.skipped.values()) <= {"trinorm has no kernel for it"}, report
         return patched, module, arguments, report
 
     return build
@@ -60,7 +61,7 @@ def test_values_dtypes_and_random_numbers(family, block, z, mask, device):
         for x in (z, z.bfloat16()):
             with torch.autocast(device.type, torch.bfloat16):
                 assert_same(*(seeded(each, arguments, x, mask) for each in (patched, module)), 8e-2)
-    assert report.fused[""] == 6, report.summary()
+    assert served(report)[""] == 6, report.summary()
 
 
 @pytest.mark.parametrize("family", ["boltz2", "openfold3", "protenix", "esmfold2"])
@@ -83,7 +84,7 @@ def test_on_the_kernels(family, block, z, mask):
 @pytest.mark.parametrize("training", [False, True])
 @pytest.mark.parametrize("family", PAIRS_ALONE)
 def test_no_pass_over_z_is_left_between_the_operations(family, training, block, z, mask, monkeypatch):
-    patched, _, arguments, _ = block(family)
+    patched, _, arguments, report = block(family)
     inputs, sizes = arguments(z, mask), []
     patched.train(training)(*inputs)
 
@@ -93,10 +94,10 @@ def test_no_pass_over_z_is_left_between_the_operations(family, training, block, 
             sizes.append(result.numel() if isinstance(result, torch.Tensor) else 0)
             return result
 
-    for name in ("triangle_multiply", "triangle_attention", "transition"):
-        monkeypatch.setattr(importlib.import_module(f"trinorm.patch.recognisers.{name}"), name, lambda x, *_, **__: x)
+    monkeypatch.setattr(Call, "launch", lambda call, operation, x, *_, **__: x)
     with Sizes():
         patched(*inputs)
+    assert not report.fell_back
     assert max(sizes, default=0) < z[0].numel()
 
 
@@ -110,7 +111,7 @@ def test_in_place_as_the_original(family, training, block, z, mask, device):
             actual, expected = (seeded(m.train(training), arguments, z, mask, **flags) for m in (patched, module))
         assert_same(actual, expected, 8e-2 if autocast else 1e-4)
         assert not torch.equal(actual["z"], z)
-    assert report.fused[""] == 2, report.summary()
+    assert served(report)[""] == 2, report.summary()
 
 
 @pytest.mark.parametrize(
@@ -128,7 +129,7 @@ def test_in_place_as_the_original(family, training, block, z, mask, device):
 def test_kernel_flags_need_no_package_and_keep_the_input(family, flags, block, z, mask):
     patched, module, arguments, report = block(family)
     assert_same(seeded(patched, arguments, z, mask, **flags), seeded(module, arguments, z, mask), 1e-4)
-    assert report.fused[""] == 1
+    assert served(report)[""] == 1
 
 
 def test_low_memory_overwrites_only_its_own_tensors(block, z, mask):
@@ -146,9 +147,13 @@ def test_low_memory_keeps_each_of_the_callers_templates(block, z, mask):
     assert_same(seeded(patched, arguments, z, mask), seeded(module, arguments, z, mask), 1e-4)
 
 
-def test_a_block_that_checkpoints_inside_keeps_doing_so():
-    report = trinorm.patch(folding.openfold3_template_block(checkpoints=True)[0])
-    assert "ckpt_per_template" in report.skipped[""] and len(report.switched) == 5
+def test_a_block_that_checkpoints_inside_keeps_doing_so(z, mask, device):
+    module, arguments = folding.openfold3_template_block(checkpoints=True)
+    module.use_reentrant = False
+    patched, report = with_patched_copy(module := randomized(module).to(device))
+    with ours(*ALL):
+        assert_same(*(seeded(each, arguments, z, mask, gradients=True) for each in (patched, module)), 5e-4)
+    assert report.fell_back == {"": {"its forward checkpoints itself": 1}}
 
 
 @pytest.mark.parametrize("path", ["tri_att_end", "tri_mul_in.linear_z", "ps_dropout_row_layer.dropout"])
@@ -157,10 +162,10 @@ def test_a_hook_on_a_child_still_runs(path, block, z, mask):
     hooks = [m.train().get_submodule(path).register_forward_hook(lambda _, args, y: 2 * y) for m in (patched, module)]
     with ours(*ALL):
         assert_same(*(seeded(each, arguments, z, mask) for each in (patched, module)), 1e-4)
-    assert "" in report.fell_back and "" not in report.fused
+    assert "" in report.fell_back and "" not in served(report)
     hooks[0].remove()
     seeded(patched, arguments, z, mask)
-    assert report.fused[""] == 1
+    assert served(report)[""] == 1
 
 
 def test_a_changed_rate_or_a_replaced_child_takes_effect(block, z, mask):
@@ -175,7 +180,8 @@ def test_a_changed_rate_or_a_replaced_child_takes_effect(block, z, mask):
 
 def other_order(block, z, pair_mask):
     for step in (block.tri_mul_in, block.tri_mul_out, block.tri_att_start, block.tri_att_end):
-        z = z + (torch.rand(*z.shape[:2], 1, 1, device=z.device) >= 0) * step(z, pair_mask)
+        lines = (1, z.shape[1]) if step is block.tri_att_end else (z.shape[1], 1)
+        z = z + (torch.rand(len(z), *lines, 1, device=z.device) >= 0) * step(z, pair_mask)
     return z + block.transition_z(z)
 
 
@@ -184,9 +190,9 @@ def test_a_block_that_computes_something_else_has_its_modules_switched_singly():
     own = type(block).forward
     forwards = {
         "output differs": other_order,
-        "gradients differ": lambda block, z, pair_mask: own(block, z.detach(), pair_mask) + 0 * z,
+        "runs detach": lambda block, z, pair_mask: own(block, z.detach(), pair_mask) + 0 * z,
         "random numbers": lambda block, z, pair_mask: own(block, z, pair_mask) + 0 * torch.rand(()),
-        "no known pair block": lambda block, pairs, pair_mask: own(block, pairs, pair_mask),
+        "no known model": lambda block, pairs, pair_mask: own(block, pairs, pair_mask),
     }
     for reason, forward in forwards.items():
         other = copy.deepcopy(block)
@@ -267,4 +273,4 @@ def test_a_cuda_graph_draws_new_dropout(family, block, z, mask):
             graph.replay()
             torch.manual_seed(seed)
             assert_same(y, module.train()(*arguments(z, mask)), 1e-4)
-    assert report.fused[""] == 2
+    assert served(report)[""] == 2

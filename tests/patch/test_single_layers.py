@@ -5,7 +5,7 @@ import functools
 import pytest
 import torch
 from support.folding import WIDTH, load
-from support.patching import assert_same, randomized, with_patched_copy
+from support.patching import assert_same, randomized, served, with_patched_copy
 
 import trinorm
 from trinorm.runtime.plan.launch import recording
@@ -135,7 +135,7 @@ def test_outputs_gradients_and_dtypes(family, device, monkeypatch):
     with torch.no_grad(), torch.autocast(device.type, torch.bfloat16):
         assert_same(patched(**inputs), module(**inputs), 5e-2)
     assert_same(gradients(patched, inputs), gradients(module, inputs), 1e-4)
-    assert report.fused and not report.fell_back, report.summary()
+    assert served(report) and not report.fell_back, report.summary()
 
 
 def test_precision_reaches_the_layers(device):
@@ -167,4 +167,4 @@ def test_a_layer_that_computes_something_else_is_left_alone():
     module.layers[0].transition.output_projection[1] = torch.nn.Tanh()
     module.layers[1].transition.adaln.a_norm.eps = 1e-3
     report = trinorm.patch(module)
-    assert all("output differs" in report.skipped[f"layers.{index}"] for index in (0, 1))
+    assert "runs tanh" in report.skipped["layers.0"] and "layer_norm with 0.001" in report.skipped["layers.1"]

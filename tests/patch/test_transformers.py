@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support.patching import assert_same, kernels, output_and_gradients, randomized, with_patched_copy
+from support.patching import assert_same, kernels, output_and_gradients, randomized, served, with_patched_copy
 from torch import nn
 
 import trinorm
@@ -81,7 +81,7 @@ def test_a_model_loaded_with_a_device_map(transformers, device, tmp_path, offloa
         expected = model.to(device)(tokens).logits
         with kernels("norm"):
             assert_same(spread(tokens).logits, expected)
-        assert len(report.fused) == 5 and not report.skipped and spread.model.norm.weight.is_meta
+        assert len(served(report)) == 5 and not report.skipped and spread.model.norm.weight.is_meta
         trinorm.unpatch(spread)
         with kernels():
             assert_same(spread(tokens).logits, expected)

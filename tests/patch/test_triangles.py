@@ -42,7 +42,8 @@ class Rounded(nn.Linear):
 
 
 LOOK_ALIKES = {
-    "mean over k": lambda: variant(product=lambda m, a, b: Update.product(m, a, b) / a.shape[-2]),
+    "a factor before the norm": lambda: variant(product=lambda m, a, b: Update.product(m, a, b) / 2),
+    "root of the length": lambda: variant(product=lambda m, a, b: Update.product(m, a, b) / a.shape[-2] ** 0.5),
     "plain matrix product": lambda: variant(product=lambda m, a, b: torch.einsum("bikh,bkjh->bijh", a, b)),
     "one side detached": lambda: variant(product=lambda m, a, b: Update.product(m, a, b.detach())),
     "mask as a switch": lambda: variant(masked=lambda m, side, mask: side * (mask[..., None] > 0)),
@@ -50,7 +51,7 @@ LOOK_ALIKES = {
     "mask detached": lambda: variant(masked=lambda m, side, mask: side * mask.detach()[..., None]),
     "another shape": lambda: variant(forward=lambda m, x, mask: Update.forward(m, x, mask)[None]),
     "adds its input": lambda: variant(forward=lambda m, x, mask: x + Update.forward(m, x, mask)),
-    "dropout": lambda: variant(forward=lambda m, x, k: nn.functional.dropout(Update.forward(m, x, k), 0.1, m.training)),
+    "dropout": lambda: variant(forward=lambda m, x, k: nn.functional.dropout(Update.forward(m, x, k), 0.1)),
     "RMSNorm": lambda: with_child("second_norm", nn.RMSNorm(8, 1e-5)),
     "two epsilons": lambda: with_child("second_norm", nn.LayerNorm(8, 1e-6)),
     "quantized": lambda: with_child("last", Rounded(8, 16)),

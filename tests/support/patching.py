@@ -11,6 +11,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import trinorm
+from trinorm.patch.call import Call
+from trinorm.patch.summary import FELL_BACK
 from trinorm.runtime.plan.launch import recording
 
 
@@ -37,35 +39,37 @@ def kernels(*operations):
     assert {names.get(name, name) for folder, name in places if folder == "ops"} == set(operations)
 
 
-_CALLERS = {
-    "norm": ("norm", "layer_norm", "rms_norm"),
-    "triangle": ("triangle_multiply", "triangle_multiply"),
-    "triangle_attention": ("triangle_attention", "triangle_attention"),
-    "transition": ("transition", "transition"),
-}
+switch = importlib.import_module("trinorm.patch.switch")
+_NAMES = {"layer_norm": "norm", "rms_norm": "norm", "triangle_multiply": "triangle"}
 
 
 @contextlib.contextmanager
 def ours(*operations):
     """Require that switched modules call exactly these operations. Yields the calls."""
-    calls = []
+    calls, declined, launch, run = [], set(), Call.launch, switch.run
 
-    def spy(operation, function):
-        def call(x, *args, **keywords):
-            # A probe passes a subclass.
-            if type(x) is torch.Tensor:
-                calls.append((operation, keywords))
-            return function(x, *args, **keywords)
+    def spy(call, operation, *args, **keywords):
+        y = launch(call, operation, *args, **keywords)
+        calls.append((_NAMES.get(operation.__name__, operation.__name__), keywords))
+        return y
 
-        return call
+    def noting(*args):
+        result = run(*args)
+        declined.add(getattr(result, "reason", None))
+        return result
 
-    with contextlib.ExitStack() as stack:
-        for operation, (file, *names) in _CALLERS.items():
-            module = importlib.import_module(f"trinorm.patch.recognisers.{file}")
-            for name in names:
-                stack.enter_context(mock.patch.object(module, name, spy(operation, getattr(module, name))))
+    with mock.patch.object(Call, "launch", spy), mock.patch.object(switch, "run", noting):
         yield calls
-    assert {operation for operation, _ in calls} == set(operations)
+    assert {operation for operation, _ in calls} == set(operations), declined
+
+
+def served(report):
+    """Like `report.fused`, but with the calls that took the reference because a test asked for it."""
+    counts = {
+        name: sum(n for (outcome, _), n in calls.items() if outcome != FELL_BACK)
+        for name, calls in report._calls.items()
+    }
+    return {name: count for name, count in counts.items() if count}
 
 
 def output_and_gradients(model, x, *args, **kwargs):

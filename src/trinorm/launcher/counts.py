@@ -8,7 +8,7 @@ import weakref
 from torch import nn
 
 from trinorm.launcher.ledger import Ledger
-from trinorm.patch.report import tally_of_calls
+from trinorm.patch.report import tally_of_calls, tally_of_lost_graphs
 from trinorm.patch.state import calls_of, recipe_of
 from trinorm.patch.summary import WITHOUT_KERNELS, Tally
 from trinorm.runtime.plan.route import without_kernels
@@ -19,7 +19,7 @@ class Counts:
 
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
-        self._living: dict[int, tuple[str, str, dict[str, int]]] = {}
+        self._living: dict[int, tuple[str, str, dict[tuple[str, str], int]]] = {}
         self._final, self._accounted = Tally(), Tally()
         os.register_at_fork(after_in_child=self._take_news)
         atexit.register(self._enter)
@@ -41,6 +41,7 @@ class Counts:
     def _take_news(self) -> Tally:
         """What is neither in the ledger yet, nor for the parent of this fork to enter."""
         tally = Tally((WITHOUT_KERNELS, name, reason) for name, reason in without_kernels.items())
+        tally.update(tally_of_lost_graphs())
         for followed in list(self._living.values()):
             tally.update(tally_of_calls(*followed))
         tally.update(self._final.copy())

@@ -3,12 +3,13 @@
 import fnmatch
 from collections.abc import Iterable
 
+import torch
 from torch import nn
 
 from trinorm.nn.fused import FusedModule
 from trinorm.ops.arguments import check_memory, check_precision
 from trinorm.patch import state
-from trinorm.patch.judge import Judge, is_expected
+from trinorm.patch.judge import Judge
 from trinorm.patch.recipe import Recipe
 from trinorm.patch.report import Report
 from trinorm.patch.switch import override, restore, switch
@@ -25,7 +26,7 @@ def patch(
 ) -> Report:
     """Switch the model's norms, pair blocks with their layers, and diffusion layers to trinorm's kernels, in place.
 
-    A module is switched only if a probe shows that it computes what trinorm does. Its parameters, hooks and state-dict
+    A module is switched only if a proof shows that it computes what trinorm does. Its parameters, hooks and state-dict
     keys stay as they are.
 
     Args:
@@ -49,6 +50,11 @@ def patch(
     for name, module in model.named_modules():
         if module in covered:
             continue
+        report._class_names[name] = type(module).__name__
+        if isinstance(module, torch.jit.ScriptModule):
+            report.skipped[name] = "it is TorchScript, whose code cannot be switched"
+            covered.update(module.modules())
+            continue
         verdict = "it is excluded" if module in excluded else judge.verdict(module)
         if isinstance(verdict, Recipe) and any(module._modules[child] in excluded for child in verdict.needs):
             verdict = "a module in it is excluded"
@@ -56,9 +62,8 @@ def patch(
             covered.update(module.modules())
         if isinstance(verdict, Recipe):
             recipes[module] = verdict
-        elif verdict is not None and is_expected(module):
+        elif verdict is not None and judge.is_expected(module):
             report.skipped[name] = verdict
-        report._class_names[name] = type(module).__name__
 
     for name, module in model.named_modules():
         if module in recipes:

@@ -1,95 +1,141 @@
 """What a recogniser is, and the recipe that it finds for a module."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from trinorm.patch.probe import Probe
-from trinorm.runtime.internals import without_dispatch_modes
-from trinorm.runtime.torch.tracing import needs_reference
+from trinorm.patch.call import Call, Declined, Inputs, Manner
+from trinorm.patch.proof.compare import Outcome, agree_overall
+from trinorm.patch.proof.form import Blank
+from trinorm.patch.proof.outline import Outline
+from trinorm.patch.proof.probe import Probe
+from trinorm.patch.proof.prove import Proof
+from trinorm.patch.proof.shapes import tensors_in
+from trinorm.patch.proof.terms import Terms
+from trinorm.patch.proof.watch import Called
+from trinorm.patch.signature import Signature
+from trinorm.patch.weights import Sources
 
-# A call's device and autocast's dtype, and then whatever else the result's dtype may depend on.
-Kind = tuple[Any, ...]
+if TYPE_CHECKING:
+    from trinorm.patch.judge import Judge
 
-# Reasons to fall back that several recipes share.
-NOT_PLAIN = "an input or a weight is not a plain tensor"
-CHANGED = "an attribute has changed since patch"
-OTHER_SHAPES = "the shapes are not the operation's"
-OTHER_RESULT = "it computes something else with these dtypes and flags"
-NEEDS_GRADIENT = "an in-place call needs a gradient"
+Shapes = dict[str, tuple[int, ...]]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Recipe(ABC):
-    """How trinorm computes what the modules of one class and configuration compute.
+    """How trinorm computes one method of the modules of one class and configuration: a layer, a block or a whole stack.
 
-    A model may move and change its dtype after it is patched, and autocast differs between devices. So the first call
-    of each kind tries the module's own forward on a stand-in, to learn its manner: above all, the dtype it returns.
+    A recipe is a claim. No call takes it until `proof.prove` has shown it to hold for calls of that form.
     """
 
     options: ClassVar[tuple[str, ...]] = ()  # those of `patch` that it takes
     covers_children: ClassVar[bool] = True  # or else they are switched too
+    keeps_order: ClassVar[bool] = False  # whether its result must lie in memory as the module's own does
+    tolerance: ClassVar[float] = 1e-4  # of a row's relative error in fp32
+    weight_scales: ClassVar[tuple[float, ...]] = (1,)  # one comparison for each
 
-    manners: dict[Kind, Any] = field(default_factory=dict, kw_only=True, compare=False, repr=False)
+    signature: Signature
+    outline: Outline
+    sources: Sources
+    # By the form of a call. There are several where modules differ in what their code reads, such as `training`.
+    proofs: dict[Hashable, list[Proof]] = field(default_factory=dict, init=False, compare=False, repr=False)
+    # What the samples' proofs read from the module's parts, by path and name, for the compiler to guard.
+    settings: dict[tuple[str, str], Any] = field(default_factory=dict, init=False, compare=False, repr=False)
 
     @property
     @abstractmethod
     def description(self) -> str: ...
+
+    @abstractmethod
+    def compute(self, call: Call) -> Any:
+        """The method's result. Until it has drawn or overwritten anything, it may return `Declined`."""
+
+    @abstractmethod
+    def terms(self, twin: Any, given: Inputs) -> Terms: ...
+
+    @abstractmethod
+    def samples(self) -> Iterable[Inputs]:
+        """The calls that `patch` proves before it switches a module, with a `Blank` for each tensor."""
+
+    @abstractmethod
+    def claim(self) -> Any:
+        """Plain values that tell it from the other recipes of its class, beside its sources."""
+
+    def early_objection(self, module: Any, args: tuple[Any, ...], is_compiling: bool) -> Declined | None:
+        """Asked in every call, before anything else."""
+        return None
+
+    def objection(self, given: Inputs, needs_gradient: bool) -> Declined | None:
+        """From the call's shapes, dtypes and flags alone."""
+        return None
+
+    def fall_back(self, own: Any, module: Any, args: Any, kwargs: Any, declined: Declined) -> Any:
+        return own(module, *args, **kwargs)
 
     @property
     def needs(self) -> tuple[str, ...]:
         """The children that must be switched themselves."""
         return ()
 
-    @abstractmethod
-    def run(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """The result of this call, or a string: why it is one for the module's own forward."""
+    def called(self, given: Inputs) -> Called:
+        """The parts that `compute` calls, as the module's own code does."""
+        return {}
 
-    @abstractmethod
-    def observe(self, module: nn.Module, kind: Kind) -> Any:
-        """The module's manner in such calls, or a string: why they are for its own forward."""
+    def tensors_used(self) -> list[tuple[str, str]]:
+        """Paths and names."""
+        named = [(each.path, name) for group in self.sources.values() for each in group for name in each[1:3]]
+        return [(path, name) for path, name in named if isinstance(name, str)]
 
-    def fall_back(self, forward: Any, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return forward(module, *args, **kwargs)
+    def probed(self, twin: Any, given: Inputs) -> Inputs:
+        """The arguments for a proof: on the model's plain path, and with a stand-in for any that is not a flag."""
+        return {**given, **{flag.name: flag.plain for flag in self.signature.kernels}}
 
-    def manner(self, module: nn.Module, kind: Kind) -> Any:
-        if kind not in self.manners:
-            device, autocast = kind[:2]
-            if device.type not in ("cuda", "cpu") or needs_reference():
-                return "it is under a transform, or on a device without kernels"
-            # A probe copies from the host, which a CUDA graph cannot capture.
-            if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-                return "its first call came inside a CUDA graph capture"
-            # Checkpointing expects a recomputation to save the same tensors and dispatch the same operations.
-            with (
-                without_dispatch_modes(),
-                torch.no_grad(),
-                torch.autocast(device.type, autocast, enabled=autocast is not None, cache_enabled=False),
-            ):
-                self.manners[kind] = self.observe(module, kind)
-        return self.manners[kind]
+    def channels(self, name: str) -> int:
+        """How many of this input's last dimensions have a fixed size. A mask has none."""
+        return 0 if "mask" in name else 1
+
+    def resized(self, arguments: Inputs, length: Callable[[int], int]) -> Shapes:
+        """The inputs' shapes for other lengths."""
+        blanks = {name: each for name, each in arguments.items() if isinstance(each, Blank)}
+        free = {
+            name: len(each.shape) - self.channels(name) * each.dtype.is_floating_point for name, each in blanks.items()
+        }
+        return {
+            name: (*map(length, each.shape[: free[name]]), *each.shape[free[name] :]) for name, each in blanks.items()
+        }
+
+    def draw(self, probe: Probe, name: str, blank: Blank) -> Tensor:
+        is_mask = not (self.channels(name) and blank.dtype.is_floating_point)
+        return probe.mask(blank.shape) if is_mask else probe.rows(blank.shape, (-4, 1))
+
+    def manners(self, own: Outcome) -> Iterable[Manner]:
+        """Those that might give the module's own outcome."""
+        return [Manner(next(tensors_in(own.result)).dtype)]
+
+    def agrees(self, own: Tensor, ours: Tensor, narrowest: torch.dtype) -> bool:
+        """In a call's own dtypes."""
+        return agree_overall(own, ours, narrowest)
+
+    def identity(self) -> Any:
+        return type(self).__name__, self.signature.method, self.claim(), dict(self.sources)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Recipe":
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # Loading probes again, since the model's code and trinorm's may both have changed.
+        # Loading proves again, since the model's code and trinorm's may both have changed.
         return dict, ()
 
 
 class Recogniser(NamedTuple):
-    # A quick look at the module's structure, to decide whether it is worth a probe.
+    # A quick look at the module's structure, to decide whether it is worth a proof.
     is_shaped_like: Callable[[nn.Module], bool]
     # Whether a reader of the report expects the module in it. It is then tried too, and a failure gets a line.
     is_expected: Callable[[nn.Module], bool]
-    # Raises `Unfit`, with the reason.
-    recognise: Callable[[nn.Module, Probe], Recipe]
-
-
-def autocast_dtype(x: Tensor) -> torch.dtype | None:
-    device_type = "cuda" if x.is_cuda else "cpu"
-    return torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else None
+    # The recipes that might hold, of which the first that is proved is taken. It may raise `Unfit`, with the reason.
+    candidates: Callable[[nn.Module, "Judge"], Iterable[Recipe]]

@@ -3,8 +3,8 @@
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
-from trinorm.patch.state import FUSED
-from trinorm.patch.summary import FELL_BACK, RAN_FUSED, SKIPPED, Tally, summary_lines
+from trinorm.patch.summary import FELL_BACK, RAN_FUSED, SKIPPED, WITHOUT_GRAPH, Tally, summary_lines
+from trinorm.runtime.plan.graphs import without_graphs
 
 
 @dataclass(repr=False)
@@ -17,22 +17,25 @@ class Report:
     switched: dict[str, str] = field(default_factory=dict)
     skipped: dict[str, str] = field(default_factory=dict)
     _class_names: dict[str, str] = field(default_factory=dict)
-    _calls: dict[str, dict[str, int]] = field(default_factory=dict, compare=False)
+    _calls: dict[str, dict[tuple[str, str], int]] = field(default_factory=dict, compare=False)
 
     @property
     def fused(self) -> dict[str, int]:
-        """How many calls of each module ran trinorm's operation."""
-        return {name: calls[FUSED] for name, calls in self._calls.items() if FUSED in calls}
+        """How many calls of each module ran trinorm's kernels."""
+        return {name: calls[RAN_FUSED, ""] for name, calls in self._calls.items() if (RAN_FUSED, "") in calls}
 
     @property
     def fell_back(self) -> dict[str, dict[str, int]]:
         """How many calls of each module ran its own forward, by reason."""
-        reasons = {name: {why: n for why, n in calls.items() if why != FUSED} for name, calls in self._calls.items()}
+        reasons = {
+            name: {why: n for (outcome, why), n in calls.items() if outcome == FELL_BACK}
+            for name, calls in self._calls.items()
+        }
         return {name: counts for name, counts in reasons.items() if counts}
 
     def summary(self) -> str:
         """A few lines: what ran fused, and what fell back or was skipped, and why."""
-        tally = tally_of_skipped(self)
+        tally = tally_of_skipped(self) + tally_of_lost_graphs()
         for name, calls in self._calls.items():
             tally.update(tally_of_calls(self._class_names[name], self.switched[name], calls))
         return "\n".join(summary_lines(tally))
@@ -53,6 +56,13 @@ def tally_of_skipped(report: Report) -> Tally:
     return Counter((SKIPPED, report._class_names[name], why) for name, why in report.skipped.items())
 
 
-def tally_of_calls(class_name: str, description: str, calls: dict[str, int]) -> Tally:
-    fused = (RAN_FUSED, description.partition(",")[0], "")
-    return Counter({fused if why == FUSED else (FELL_BACK, class_name, why): n for why, n in calls.items()})
+def tally_of_lost_graphs() -> Tally:
+    """Of the whole process, since models share their plans."""
+    return Counter((WITHOUT_GRAPH, operation, why) for operation, why in without_graphs.items())
+
+
+def tally_of_calls(class_name: str, description: str, calls: dict[tuple[str, str], int]) -> Tally:
+    operation = description.partition(",")[0]
+    return Counter(
+        {(outcome, class_name if outcome == FELL_BACK else operation, why): n for (outcome, why), n in calls.items()}
+    )

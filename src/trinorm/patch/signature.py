@@ -1,82 +1,77 @@
-"""A forward's arguments, and the flags with which the folding models choose among their own implementations."""
+"""A method's arguments, and the flags with which models choose among their own implementations."""
 
 import inspect
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from torch import nn
+from trinorm.patch.call import Inputs
+from trinorm.patch.proof.unfit import Unfit
 
-from trinorm.patch.probe import Unfit
 
-# Each with the value that selects plain PyTorch.
-CUEQUIVARIANCE_FLAGS = {
-    "use_kernels": False,
-    "use_cuequiv_mul": False,
-    "use_cuequiv_attn": False,
-    "use_cueq_triangle_kernels": False,
-    "use_cuequivariance_attention": False,
-    "use_cuequivariance_multiplicative_update": False,
-}
-KERNEL_FLAGS = {
-    **CUEQUIVARIANCE_FLAGS,
-    "use_deepspeed_evo_attention": False,
-    "use_lma": False,
-    "use_memory_efficient_kernel": False,
-    "use_triton_triangle_kernels": False,
-    "triangle_attention": "torch",
-    "triangle_multiplicative": "torch",
-}
-# A probe takes a model's chunked path, in one chunk.
-PROBED_CHUNK = 1 << 16
+class KernelFlag(NamedTuple):
+    """An argument that changes how a model computes a layer, and not what. A proof takes the plain path."""
 
-Flags = tuple[tuple[str, Any], ...]
+    name: str
+    plain: Any = False
+    cuequivariance: Any = None  # the value that selects that package, if any does
+    # What a triangle update then makes of `inplace_safe`: it is "ignored", or the result is a "new tensor".
+    in_place: str | None = None
+
+
+class Missing:
+    """The default of an argument that has none."""
 
 
 class Signature(NamedTuple):
-    names: tuple[str, ...]
-    defaults: dict[str, Any]
-    inputs: tuple[str, ...]  # the tensors, which come first
-    chunks: tuple[str, ...]  # they change no value, but may change the result's dtype
-    switches: tuple[str, ...]  # true or false, with a meaning that the recipe knows
-    unknown: tuple[str, ...]  # they must stay at their defaults
+    method: str
+    function: Callable[..., Any]
+    positional: tuple[str, ...]
+    defaults: dict[str, Any]  # of every named argument
+    inputs: tuple[str, ...]  # the leading arguments that are not flags
+    chunks: tuple[str, ...]
+    kernels: tuple[KernelFlag, ...]
     takes_any_keyword: bool
 
     @classmethod
-    def of(cls, twin: nn.Module, inputs: int, switches: Iterable[str] = ()) -> "Signature":
-        """With at most this many tensors."""
-        parameters = list(inspect.signature(twin.forward).parameters.values())
+    def of(cls, method: str, function: Any, shown: Any, inputs: int, kernels: Iterable[KernelFlag]) -> "Signature":
+        """With at most this many inputs. `shown` is the function, or the one that its decorator hides."""
+        parameters = list(inspect.signature(shown).parameters.values())[1:]
         named = [each for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]
         if not named or named[0] is not parameters[0]:
-            raise Unfit("its forward does not name its input")
-        names = tuple(each.name for each in named)
-        chunks = tuple(name for name in names[1:] if "chunk" in name)
-        switches = tuple(name for name in names[1:] if name in switches)
-        rest = [name for name in names if name not in (*chunks, *switches, *KERNEL_FLAGS)]
-        tensors = tuple(name for name in names[:inputs] if name in rest)
-        defaults = {each.name: each.default for each in named if each.default is not each.empty}
-        takes_any_keyword = any(each.kind is each.VAR_KEYWORD for each in parameters)
-        return cls(names, defaults, tensors, chunks, switches, tuple(rest[len(tensors) :]), takes_any_keyword)
+            raise Unfit(f"its {method} does not name its input")
+        defaults = {each.name: Missing() if each.default is each.empty else each.default for each in named}
+        flags = {flag.name: flag for flag in kernels if flag.name in defaults}
+        chunks = tuple(name for name in list(defaults)[1:] if "chunk" in name and name not in flags)
+        leading = [name for name, default in defaults.items() if default is None or isinstance(default, Missing)]
+        return cls(
+            method,
+            function,
+            tuple(each.name for each in named if each.kind is each.POSITIONAL_OR_KEYWORD),
+            {name: _MISSING if isinstance(default, Missing) else default for name, default in defaults.items()},
+            tuple(name for name in list(defaults)[:inputs] if name in leading and name not in (*chunks, *flags)),
+            chunks,
+            tuple(flags.values()),
+            any(each.kind is each.VAR_KEYWORD for each in parameters),
+        )
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any] | None:
-        """Every argument by name, or None if the call is malformed."""
-        if len(args) > len(self.names):
+        """Every argument by name, in one order. None if there are too many, or one comes twice."""
+        if len(args) > len(self.positional):
             return None
-        given = dict(zip(self.names[: len(args)], args, strict=True))
-        for name in kwargs:
-            if name in given or not (name in self.names or self.takes_any_keyword):
+        given = self.defaults.copy()
+        for index, value in enumerate(args):
+            given[self.positional[index]] = value
+        if kwargs:
+            given.update(kwargs)
+            if len(given) > len(self.defaults) and not self.takes_any_keyword:
                 return None
-        given = {**self.defaults, **given, **kwargs}
-        return given if all(name in given for name in self.names) else None
+            for name in self.positional[: len(args)]:
+                if name in kwargs:
+                    return None
+        return given
 
-    def objection(self, given: dict[str, Any], ignored: tuple[str, ...] = ()) -> str | None:
-        for name in self.unknown:
-            if name not in self.defaults or given[name] is not self.defaults[name]:
-                return f"it is given {name}, whose effect is unknown"
-        if len(given) > len(self.names) and any(name not in self.names + ignored for name in given):
-            return "it is given a keyword whose effect is unknown"
-        return None
+    def on_cuequivariance(self, given: Inputs) -> list[KernelFlag]:
+        return [flag for flag in self.kernels if flag.cuequivariance and given[flag.name] == flag.cuequivariance]
 
-    def flags(self, given: dict[str, Any]) -> Flags:
-        """Those of a probe that takes this call's path, with no other library's kernels."""
-        chunks = [(name, None if given[name] is None else PROBED_CHUNK) for name in self.chunks]
-        return (*chunks, *[(name, bool(given[name])) for name in self.switches])
+
+_MISSING = Missing()

@@ -1,7 +1,7 @@
 """What a module holds that its forward may depend on, and what `patch` keeps on it."""
 
-import copy
-from collections.abc import Hashable, Iterator
+import types
+from collections.abc import Container, Hashable, Iterator
 from typing import Any
 
 import torch
@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from trinorm.nn.children import unadapted
 
 RECIPE, OPTIONS, CALLS = "_trinorm_recipe", "_trinorm_options", "_trinorm_calls"
-FUSED = ""  # the outcome of a call that had no reason to fall back
 
 _DEEPEST = 12  # containers can hold themselves
 _WRAPPING = ("forward", "_compiled_call_impl", "_old_forward", "_hf_hook")
-_BOOKKEEPING = frozenset({*vars(nn.Module()), *_WRAPPING, RECIPE, OPTIONS, CALLS})
+_BOOKKEEPING = frozenset({*vars(nn.Module()), *_WRAPPING, RECIPE, OPTIONS, CALLS, "_trinorm_path"})
+_PLAIN = (type(None), bool, int, float, str, torch.dtype)
 
 
 def recipe_of(module: nn.Module) -> Any:
@@ -25,8 +25,8 @@ def options_of(module: nn.Module) -> dict[str, str]:
     return module.__dict__.get(OPTIONS, {})
 
 
-def calls_of(module: nn.Module) -> dict[str, int]:
-    """How often a switched module ran fused, and how often each reason made it fall back."""
+def calls_of(module: nn.Module) -> dict[tuple[str, str], int]:
+    """How many calls of a switched module had each outcome, by reason."""
     return module.__dict__[CALLS]
 
 
@@ -35,15 +35,29 @@ def own_class(module: nn.Module) -> Any:
     return current.__bases__[0] if RECIPE in current.__dict__ else current
 
 
+def own_method(cls: type, name: str) -> Any:
+    """Past a switched class, even one from which FSDP has derived another."""
+    for base in cls.__mro__:
+        if name in vars(base) and RECIPE not in vars(base):
+            return vars(base)[name]
+    return None
+
+
+def is_detour(code: types.CodeType) -> bool:
+    """Whether this is a switched method. It has the globals of the module's own, so only its variables tell."""
+    return "_trinorm_own" in code.co_freevars
+
+
 def children(module: nn.Module) -> dict[str, nn.Module]:
     """An adapter counts as the layer that it wraps, since it may come and go after `patch`."""
     return {name: unadapted(child) for name, child in module._modules.items() if child is not None}
 
 
-def descendants(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+def descendants(module: nn.Module, prefix: str = "", without: Container[str] = ()) -> Iterator[tuple[str, nn.Module]]:
     for name, child in children(module).items():
-        yield prefix + name, child
-        yield from descendants(child, f"{prefix}{name}.")
+        if prefix + name not in without:
+            yield prefix + name, child
+            yield from descendants(child, f"{prefix}{name}.", without)
 
 
 def attributes(module: nn.Module) -> dict[str, Any]:
@@ -53,12 +67,7 @@ def attributes(module: nn.Module) -> dict[str, Any]:
 
 def settings(module: nn.Module) -> dict[str, Any]:
     """The attributes that are plain values, such as an epsilon or a direction."""
-    # Models change their chunk sizes and checkpointing from one input to the next, and no result depends on them.
-    return {
-        name: copy.copy(value)
-        for name, value in attributes(module).items()
-        if _is_plain(value) and "chunk" not in name and "checkpointing" not in name
-    }
+    return {name: value for name, value in attributes(module).items() if is_plain(value)}
 
 
 def tensors(module: nn.Module) -> dict[str, Tensor]:
@@ -71,23 +80,22 @@ def empty_parameters(module: nn.Module) -> tuple[str, ...]:
 
 
 def configuration(module: nn.Module) -> Hashable:
-    """Equal for two live modules that differ only in their tensors' values, so that one probe serves both."""
+    """Equal for two live modules that differ only in their tensors' values and in their children."""
     held = tensors(module)
     return (
-        own_class(module),
+        id(own_class(module)),
         empty_parameters(module),
         tuple(
             (name, type(tensor), None if nn.parameter.is_lazy(tensor) else tensor.shape)
             for name, tensor in held.items()
         ),
         tuple((name, _identity(value)) for name, value in attributes(module).items() if name not in held),
-        tuple((name, configuration(child)) for name, child in children(module).items()),
     )
 
 
 def _identity(value: Any, depth: int = 0) -> Any:
     """Containers count by their contents, and so do the plans that each einops layer keeps in one."""
-    if _is_plain(value):
+    if is_plain(value):
         return repr(value)
     if depth < _DEEPEST:
         if type(value) in (tuple, list, set, dict):
@@ -98,7 +106,7 @@ def _identity(value: Any, depth: int = 0) -> Any:
     return id(value)
 
 
-def _is_plain(value: Any) -> bool:
+def is_plain(value: Any) -> bool:
     if isinstance(value, tuple | list):
-        return all(map(_is_plain, value))
-    return value is None or isinstance(value, bool | int | float | str | torch.dtype)
+        return all(map(is_plain, value))
+    return isinstance(value, _PLAIN)

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 # Counts by outcome, subject and reason. Those of several models or processes add up.
 Tally = Counter[tuple[str, str, str]]
 
-RAN_FUSED, WITHOUT_KERNELS = "Ran fused", "Without kernels"
+RAN_FUSED, WITHOUT_KERNELS, WITHOUT_GRAPH = "Ran fused", "Without kernels", "Without a CUDA graph"
 FELL_BACK, SKIPPED, UNPATCHED = "Fell back", "Skipped", "Ran unpatched"
 _UNITS = {FELL_BACK: "call", SKIPPED: "module", UNPATCHED: "model"}
 
@@ -16,11 +16,12 @@ def summary_lines(tally: Tally) -> list[str]:
         entries[outcome].append((subject, reason, count))
     fused = ", ".join(f"{subject} ({_counted(count, 'call')})" for subject, _, count in entries[RAN_FUSED])
     unserved = defaultdict(list)
-    for subject, reason, _ in sorted(entries[WITHOUT_KERNELS]):
-        unserved[reason].append(subject)
+    for outcome in (WITHOUT_KERNELS, WITHOUT_GRAPH):
+        for subject, reason, _ in sorted(entries[outcome]):
+            unserved[outcome, reason].append(subject)
     return [
         f"{RAN_FUSED}: {fused or 'nothing'}",
-        *(f"{WITHOUT_KERNELS}: {', '.join(subjects)}: {reason}" for reason, subjects in unserved.items()),
+        *(f"{outcome}: {', '.join(subjects)}: {reason}" for (outcome, reason), subjects in unserved.items()),
         *(
             f"{outcome}: {subject} ({_counted(count, unit)}): {reason}"
             for outcome, unit in _UNITS.items()

@@ -1,31 +1,36 @@
-"""Gives a module a new forward, and takes it back.
+"""Gives a module a new forward or other method, and takes it back.
 
 The module's class becomes a subclass with the same name. A `forward` set on the instance would instead be a reference
 cycle, stay bound to the original in shallow copies and replicas, and collide with offloading hooks.
 """
 
 import functools
+import inspect
 import types
 from collections import defaultdict
 from typing import Any
 
-import torch
 from torch import nn
 from torch.compiler import is_compiling
 
 from trinorm.nn.children import is_own_forward
+from trinorm.patch.call import Declined
+from trinorm.patch.detours import detour
 from trinorm.patch.judge import Judge
-from trinorm.patch.recipe import Kind, Recipe
-from trinorm.patch.small_norms import with_shortcut
-from trinorm.patch.state import CALLS, FUSED, OPTIONS, RECIPE, options_of, own_class, recipe_of
+from trinorm.patch.recipe import Recipe
+from trinorm.patch.run import run, verdict_for_compiler
+from trinorm.patch.state import CALLS, OPTIONS, RECIPE, options_of, own_class, recipe_of
+from trinorm.patch.summary import FELL_BACK
+from trinorm.runtime.internals import constant_for_compiler
 
 _OVERRIDDEN = "_trinorm_overridden"
+_REPLACED = Declined("its class's method has been replaced since patch")
 
 
 def switch(module: nn.Module, recipe: Recipe, options: dict[str, Any]) -> None:
     """Options that are not given keep what an earlier call set."""
     if not hasattr(type(module), RECIPE):
-        _set_class(module, _switched_class(own_class(module)))
+        _set_class(module, _switched_class(own_class(module), recipe.signature.method))
     if recipe_of(module) != recipe:
         vars(module)[RECIPE] = recipe
     options = {**options_of(module), **{name: value for name, value in options.items() if value is not None}}
@@ -58,28 +63,30 @@ def _set_class(module: nn.Module, cls: Any) -> None:
 
 
 @functools.cache
-def _switched_class(own: Any) -> Any:
-    @functools.wraps(own.forward, updated=())
-    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        # Another library's wrapper may hold on to this method after the class has been restored.
-        recipe = self.__dict__.get(RECIPE)
-        if recipe is None:
-            return own.forward(self, *args, **kwargs)
-        result = recipe.run(self, args, kwargs)
-        is_declined = isinstance(result, str)
-        if not is_compiling():
-            self.__dict__[CALLS][result if is_declined else FUSED] += 1
-        return recipe.fall_back(own.forward, self, args, kwargs) if is_declined else result
+def _switched_class(own: Any, method: str) -> Any:
+    original = getattr(own, method)
 
-    @torch.compiler.assume_constant_result
-    def _trinorm_manner(self: Any, kind: Kind) -> Any:
-        """`Recipe.manner`, which the compiler calls for real instead of tracing it."""
-        return self._trinorm_recipe.manner(self, kind)
+    def switched_method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        # Another library's wrapper may hold on to this method after the class has been restored.
+        recipe, current = self.__dict__.get(RECIPE), getattr(own, method)
+        if recipe is None:
+            return current(self, *args, **kwargs)
+        result = run(recipe, self, args, kwargs) if current is recipe.signature.function else _REPLACED
+        if type(result) is not Declined:
+            return result
+        if not is_compiling():
+            self.__dict__[CALLS][FELL_BACK, result.reason] += 1
+        return recipe.fall_back(current, self, args, kwargs, result)
+
+    @constant_for_compiler
+    def _trinorm_verdict(self: Any, *constants: Any) -> str:
+        return verdict_for_compiler(self, *constants)
 
     def __reduce_ex__(self: Any, protocol: int) -> Any:
         # Pickle finds a class by its name, and that name leads to `own`.
         reduced = own.__reduce_ex__(self, max(protocol, 2))
-        return (_new_switched, (own,), *reduced[2:]) if reduced[1] == (switched,) else reduced
+        is_ours = len(reduced[1]) == 1 and reduced[1][0] is switched
+        return (_new_switched, (own, method), *reduced[2:]) if is_ours else reduced
 
     def __setstate__(self: Any, held: Any) -> None:
         own.__setstate__(self, held)
@@ -89,11 +96,35 @@ def _switched_class(own: Any) -> Any:
 
     # Libraries choose initializations, weight decay and torch.fx's leaves by a class's name and module.
     names = {"__module__": own.__module__, "__qualname__": own.__qualname__, "__doc__": own.__doc__}
-    methods = {each.__name__: each for each in (_trinorm_manner, __reduce_ex__, __setstate__)}
-    switched = type(own)(
-        own.__name__, (own,), {**names, **methods, "forward": with_shortcut(own.forward, forward), RECIPE: None}
-    )
+    methods = {each.__name__: each for each in (_trinorm_verdict, __reduce_ex__, __setstate__)}
+    methods |= {method: _as_own(detour(own, original, switched_method), original)}
+    switched = _equal_to_own(type(own))(own.__name__, (own,), {**names, **methods, RECIPE: None})
     return switched
+
+
+def _as_own(function: Any, original: Any) -> Any:
+    """With the original's signature, source and globals, from which TorchScript then compiles it."""
+    namespace = getattr(inspect.unwrap(original), "__globals__", function.__globals__)
+    moved = types.FunctionType(function.__code__, namespace, closure=function.__closure__)
+    return functools.wraps(original, updated=())(moved)
+
+
+@functools.cache
+def _equal_to_own(metaclass: Any) -> Any:
+    """Programs choose weight decay by `type(module) in (nn.LayerNorm, ...)`."""
+
+    def unswitched(cls: Any) -> Any:
+        return cls.__bases__[0] if isinstance(cls, type) and RECIPE in vars(cls) else cls
+
+    def __eq__(cls: Any, other: Any) -> bool:
+        return unswitched(cls) is unswitched(other)
+
+    def __hash__(cls: Any) -> int:
+        return type.__hash__(unswitched(cls))
+
+    is_ours = "_trinorm_equal" in vars(metaclass)
+    members = {"__eq__": __eq__, "__hash__": __hash__, "_trinorm_equal": True}
+    return metaclass if is_ours else type(metaclass.__name__, (metaclass,), members)
 
 
 def _recognise_again(module: nn.Module) -> None:
@@ -108,6 +139,6 @@ def _recognise_again(module: nn.Module) -> None:
         restore(module)
 
 
-def _new_switched(own: Any) -> nn.Module:
+def _new_switched(own: Any, method: str = "forward") -> nn.Module:
     """The one name of trinorm's in a pickle of a patched model. It must stay here."""
-    return object.__new__(_switched_class(own))
+    return object.__new__(_switched_class(own, method))

@@ -105,6 +105,12 @@ def hidden_from_compiler(function: Callable[..., Result]) -> Callable[..., Resul
     return torch.compiler.disable(function) if "torch._dynamo" in sys.modules else function
 
 
+def constant_for_compiler(function: Any) -> Any:
+    """`torch.compiler.assume_constant_result`, which takes seconds to import the compiler, and only sets this mark."""
+    function._dynamo_marked_constant = True
+    return torch.compiler.assume_constant_result(function) if "torch._dynamo" in sys.modules else function
+
+
 def lacks_storage(tensor: Tensor) -> bool:
     """True for the tensors of `vmap` and of batched gradients, which look plain."""
     try:

@@ -1,0 +1,127 @@
+"""The proof of a recipe for calls of one form.
+
+1. The module's own code runs on meta tensors of the call's shapes. An operation that the formula has no use for, or any
+   side effect, ends the proof. What the code read becomes its guards.
+2. If that code and those operations have a verdict already, it holds.
+3. Otherwise values, and gradients if the call needs them, are compared: at a small shape if that takes the same
+   operations, and else at the call's own.
+"""
+
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import nn
+
+from trinorm.patch import state
+from trinorm.patch.call import Declined, Manner, read_manner
+from trinorm.patch.proof import verdicts
+from trinorm.patch.proof.compare import compare_as_called, compare_exactly
+from trinorm.patch.proof.form import Form
+from trinorm.patch.proof.guards import Guards
+from trinorm.patch.proof.trace import Trace, trace
+from trinorm.patch.proof.unfit import Unfit
+
+if TYPE_CHECKING:
+    from trinorm.patch.recipe import Recipe
+
+# Sizes below this one stay in a probe: they count samples or templates, which code may loop over.
+_LEAST_LENGTH = 5
+_MOST_SMALL_ELEMENTS = 1 << 21
+_MOST_VERDICTS = 64  # for one set of operations
+
+
+class Proof(NamedTuple):
+    guards: Guards
+    verdict: Manner | Declined
+
+
+class Untimely(Exception):
+    """The proof would have to compute, and may not now."""
+
+
+def prove(recipe: "Recipe", module: nn.Module, form: Form, may_compute: Callable[[bool], bool]) -> Proof:
+    """For a thread of its own. `may_compute` is told whether that would be at the call's own, large shape."""
+    real = trace(recipe, module, form)
+    parts = {"": vars(module), **{path: vars(part) for path, part in state.descendants(module)}}
+    guards = real.reads.guards(parts)
+    if real.refusal:
+        return Proof(guards, Declined(str(real.refusal)))
+    known = verdicts.recall(real.key) or []
+    found = next((each for each in known if _fits(real.sizes, each["sizes"])), None)
+    if found is None:
+        try:
+            found = _compare(recipe, module, form, real, may_compute)
+        except Unfit as unfit:
+            return Proof(guards, Declined(str(unfit)))
+        verdicts.remember(real.key, [*known[1 - _MOST_VERDICTS :], found])
+    return Proof(guards, Declined(found["refusal"]) if "refusal" in found else read_manner(found["manner"]))
+
+
+def searched(recipe: "Recipe", module: nn.Module, form: Form, search: Callable[[], Any], *facts: Any) -> Any:
+    """What `search` finds, as JSON, for a module whose formula is not known yet. `recipe` stands for any.
+
+    `facts` are all else that the search depends on.
+    """
+    watched = trace(recipe, module, form)
+    if watched.refusal:
+        raise watched.refusal
+    found = verdicts.recall(key := verdicts.key_of(watched.key, watched.sizes, "search", facts))
+    if found is None:
+        found = verdicts.remember(key, _outcome_of("found", search))
+    if "refusal" in found:
+        raise Unfit(found["refusal"])
+    return found["found"]
+
+
+def _compare(recipe: "Recipe", module: nn.Module, form: Form, real: Trace, may_compute: Any) -> dict[str, Any]:
+    probe, sizes = form, _fixed_sizes(recipe, module, form, real)
+    small = _with_lengths(recipe, form, lambda rank, size: min(size, _LEAST_LENGTH + rank))
+    if small != form and (shrunk := trace(recipe, module, small)).key == real.key:
+        fixed = _fixed_sizes(recipe, module, small, shrunk)
+        if _fits(real.sizes, fixed):
+            probe, sizes = small, fixed
+    is_small = all(math.prod(each.shape) <= _MOST_SMALL_ELEMENTS for each in probe.blanks.values())
+    if not may_compute(not is_small):
+        raise Untimely
+
+    def manner() -> str:
+        exact = compare_exactly(recipe, module, probe) if is_small else None
+        dtypes = {each.dtype for each in (*probe.blanks.values(), *module.parameters())}
+        is_exact = probe.device.type == "cpu" and not probe.autocast and dtypes == {torch.float32}
+        if exact and (probe.is_sample or is_exact):
+            return exact.as_text()
+        return compare_as_called(recipe, module, probe, is_small).as_text()
+
+    return {"sizes": sizes, **_outcome_of("manner", manner)}
+
+
+def _outcome_of(name: str, find: Callable[[], Any]) -> dict[str, Any]:
+    try:
+        return {name: find()}
+    except Unfit as unfit:
+        # An error may be one of the moment, so it is not for later processes.
+        if unfit.__cause__:
+            raise
+        return {"refusal": str(unfit)}
+
+
+def _with_lengths(recipe: "Recipe", form: Form, change: Callable[[int, int], int]) -> Form:
+    """`change` gets each length's rank among them, and the length."""
+    lengths: set[int] = set()
+    recipe.resized(form.arguments, lambda size: lengths.add(size) or size)  # type: ignore[func-returns-value]
+    ranked = sorted(size for size in lengths if size >= _LEAST_LENGTH)
+    changed = {size: change(rank, size) for rank, size in enumerate(ranked)}
+    return form.resized(recipe.resized(form.arguments, lambda size: changed.get(size, size)))
+
+
+def _fixed_sizes(recipe: "Recipe", module: nn.Module, form: Form, seen: Trace) -> list[int | None]:
+    """The sizes that do not follow the lengths, such as a number of heads. A verdict holds for those only."""
+    longer = trace(recipe, module, _with_lengths(recipe, form, lambda rank, size: size + 1))
+    others = longer.sizes if longer.key == seen.key else seen.sizes
+    return [size if size == other else None for size, other in zip(seen.sizes, others, strict=True)]
+
+
+def _fits(sizes: list[int], fixed: list[int | None]) -> bool:
+    return all(each is None or each == size for size, each in zip(sizes, fixed, strict=True))

@@ -1,0 +1,81 @@
+"""One run of a module's own code on meta tensors, which costs no memory at any shape."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from trinorm.patch import state
+from trinorm.patch.call import Inputs
+from trinorm.patch.proof.form import Form
+from trinorm.patch.proof.reads import Reads
+from trinorm.patch.proof.shapes import blank, tensors_in
+from trinorm.patch.proof.twin import parts_of, twin_of
+from trinorm.patch.proof.unfit import Unfit, own_code
+from trinorm.patch.proof.verdicts import key_of
+from trinorm.patch.proof.watch import Watch
+from trinorm.patch.signature import Signature
+
+if TYPE_CHECKING:
+    from trinorm.patch.recipe import Recipe
+
+# The model's chunked path, in one chunk, so that the operations are the same at every length.
+_ONE_CHUNK = 1 << 30
+
+
+class Trace(NamedTuple):
+    key: str  # a fingerprint of all that a verdict depends on, but for the sizes
+    sizes: list[int]
+    reads: Reads
+    refusal: Unfit | None
+
+
+def trace(recipe: "Recipe", module: nn.Module, form: Form) -> Trace:
+    form, reads = form.with_chunks(recipe.signature, _ONE_CHUNK), Reads(form.needs_gradient)
+
+    def like(tensor: Tensor) -> Tensor:
+        dtype = torch.float32 if form.is_sample and tensor.is_floating_point() else tensor.dtype
+        return torch.empty(tensor.shape, dtype=dtype, device="meta")
+
+    try:
+        with own_code("meta tensors"), form.modes():
+            twin = twin_in(form, recipe, module, like, _ONE_CHUNK)
+            tensors = {name: blank(*each[:3]) for name, each in form.blanks.items()}
+            given = recipe.probed(twin, {**form.arguments, **tensors})
+            watch = Watch(recipe.terms(twin, given), form.device, recipe.called(given), is_own=True, reads=reads)
+            watch.needs_gradient, weights = form.needs_gradient, list(weights_of(recipe, twin))
+            with watch.over([*tensors_in(given), *weights]):
+                result = call_own(twin, recipe.signature, given)
+    except Unfit as unfit:
+        return Trace("", [], reads, unfit)
+    facts = (
+        recipe.identity(),
+        [(each.shape, each.dtype) for each in weights],
+        {name: value for name, value in given.items() if state.is_plain(value)},
+        {name: ([size == 1 for size in each.shape], *each[1:]) for name, each in form.blanks.items()},
+        (form.device.type, *form[2:]),
+        [vars(each).get("_trinorm_number", (None, None))[1] for each in tensors_in(result)],
+        [part["training"] for part in parts_of(twin).values()],
+    )
+    return Trace(key_of(reads.fingerprint(), watch.steps, facts), watch.sizes, reads, None)
+
+
+def twin_in(form: Form, recipe: "Recipe", module: nn.Module, values: Any, chunk: int | None) -> Any:
+    twin = twin_of(module, values, recipe.outline.stand_ins, recipe.called(form.arguments), chunk)
+    for part in parts_of(twin).values() if form.is_sample else ():
+        part["training"] = False
+    return twin
+
+
+def weights_of(recipe: "Recipe", twin: nn.Module) -> Iterator[Tensor]:
+    """The tensors that the module's own code may use."""
+    parts = {"": twin, **dict(state.descendants(twin))}
+    for path, name in recipe.tensors_used():
+        if (tensor := state.tensors(parts[path]).get(name)) is not None:
+            yield tensor
+
+
+def call_own(twin: nn.Module, signature: Signature, given: Inputs) -> Any:
+    first, *others = given
+    return getattr(twin, signature.method)(given[first], **{name: given[name] for name in others})

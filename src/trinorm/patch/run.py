@@ -1,0 +1,236 @@
+"""A call of a switched module: bind its arguments, check its guards, gather its weights, and compute."""
+
+import functools
+import operator
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, is_grad_enabled, nn
+from torch.compiler import is_compiling
+
+from trinorm.ops.arguments import FLOAT_DTYPES
+from trinorm.patch import state
+from trinorm.patch.call import (
+    CHANGED,
+    NOT_PLAIN,
+    OTHER_ARGUMENTS,
+    Call,
+    Declined,
+    Inputs,
+    Manner,
+    Unserved,
+    read_manner,
+)
+from trinorm.patch.proof.form import Blank, Form
+from trinorm.patch.proof.guards import Guards
+from trinorm.patch.proof.prove import Proof, Untimely, prove
+from trinorm.patch.proof.shapes import order_of
+from trinorm.patch.recipe import Recipe
+from trinorm.patch.signature import Missing
+from trinorm.patch.weights import gather
+from trinorm.runtime.backend import backend_setting, device_obstacle, requested_backend
+from trinorm.runtime.device import device_facts
+from trinorm.runtime.internals import is_transformed, may_autocast, on_fresh_thread
+from trinorm.runtime.torch.tracing import is_capturing, needs_reference
+
+_TENSORS = (Tensor, nn.Parameter)
+_FLAGS = (type(None), bool, int, float, str, torch.dtype)
+_NO_GUARDS = Guards((), (), [], [])
+_TRANSFORMED = Declined("it is under a transform or a tracer")
+_MOST_FORMS, _MOST_PROOFS = 256, 16  # for a recipe, and for a form
+# A size that the compiler leaves open is proved as each of these.
+_OPEN_SIZES = (48, 2048)
+_REFUSED = "refused: "
+
+
+def run(recipe: Recipe, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The call's result, or `Declined`."""
+    compiling = is_compiling()
+    if declined := recipe.early_objection(module, args, compiling):
+        return declined
+    if needs_reference() if compiling else is_transformed(args):
+        return _TRANSFORMED
+    signature = recipe.signature
+    given = signature.bind(args, kwargs)
+    if given is None:
+        return OTHER_ARGUMENTS
+    x = given[signature.inputs[0]]
+    if type(x) not in _TENSORS:
+        x = next((value for value in given.values() if type(value) in _TENSORS), None)
+        if x is None:
+            return NOT_PLAIN
+
+    checked = recipe.outline.untouched_parts(module, x.device)
+    if type(checked) is Declined:
+        return checked
+    gathered = gather(checked[0], checked[1], recipe.sources)
+    if type(gathered) is Declined:
+        return gathered
+    weights, dtypes = gathered
+    needs_gradient = is_grad_enabled() and _needs_gradient(given, weights)
+    if compiling:
+        manner = _manner_for_compiler(recipe, module, given, checked[0], dtypes, x, needs_gradient)
+    else:
+        manner = _manner(recipe, module, given, checked[0], dtypes, x, needs_gradient)
+    if type(manner) is Declined:
+        return manner
+
+    call = Call(module, given, weights, manner, needs_gradient)
+    try:
+        result = recipe.compute(call)
+    except Unserved as unserved:
+        return Declined(str(unserved))
+    if not compiling and type(result) is not Declined:
+        module.__dict__[state.CALLS][call.outcome] += 1
+    return result
+
+
+def _needs_gradient(given: Inputs, weights: dict[str, dict[str, Tensor]]) -> bool:
+    for group in (given, *weights.values()):
+        for value in group.values():
+            if type(value) in _TENSORS and value.requires_grad:
+                return True
+    return False
+
+
+def _autocast_dtype(x: Tensor) -> torch.dtype | None:
+    device_type = "cuda" if x.is_cuda else "cpu"
+    return torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else None
+
+
+def _manner(
+    recipe: Recipe, module: Any, given: Inputs, parts: Any, dtypes: list[Any], x: Tensor, needs_gradient: bool
+) -> Any:
+    # Small calls are bound by this function. All that it decides follows from this key and the guards.
+    autocast, has_grad_mode = _autocast_dtype(x) if may_autocast() else None, is_grad_enabled()
+    key = [id(type(module)), backend_setting(), autocast, has_grad_mode, needs_gradient, *dtypes]
+    for value in given.values():
+        if (kind := type(value)) is Tensor or kind is nn.Parameter:
+            if value.is_nested:
+                return NOT_PLAIN
+            key += value.shape, value.stride(), value.dtype, value.device, value.requires_grad
+        else:
+            key.append(value if kind in _FLAGS else kind)
+    if recipe.signature.takes_any_keyword:
+        key += given
+    for guards, verdict in recipe.proofs.get(frozen := tuple(key), ()):
+        if guards.hold(parts):
+            return verdict
+
+    arguments = {name: _without_values(value) for name, value in given.items()}
+    form = Form(arguments, x.device, autocast, has_grad_mode, needs_gradient)
+    is_plain = all(value.layout is torch.strided for value in given.values() if type(value) in _TENSORS)
+    declined = (_objection(given, dtypes) or recipe.objection(given, needs_gradient)) if is_plain else NOT_PLAIN
+    return _new_proof(recipe, module, frozen, form, declined, is_open=False)
+
+
+def _without_values(value: Any) -> Any:
+    if type(value) in _TENSORS:
+        order = order_of(value) if value.layout is torch.strided else ()
+        return Blank(tuple(value.shape), order, value.dtype, value.requires_grad)
+    return value if type(value) in _FLAGS else type(value)
+
+
+def _objection(given: Inputs, dtypes: list[Any]) -> Declined | None:
+    for value in given.values():
+        if isinstance(value, Missing):
+            return OTHER_ARGUMENTS
+        if isinstance(value, Tensor) and type(value) not in _TENSORS:
+            return NOT_PLAIN
+        if isinstance(value, Tensor) and value.numel() == 0:
+            return Declined("an input is empty")
+    for dtype in dtypes:
+        if dtype not in FLOAT_DTYPES:
+            return Declined("a weight is not a float of 16 bits or more")
+    return None
+
+
+def _new_proof(
+    recipe: Recipe, module: Any, key: Hashable, form: Form, declined: Declined | None, is_open: bool
+) -> Manner | Declined:
+    if not declined and (obstacle := _obstacle(form.device)):
+        declined = Declined(obstacle)
+    if len(recipe.proofs.get(key, ())) >= _MOST_PROOFS:
+        return Declined("what its forward reads keeps changing")
+    capturing = is_capturing()
+    try:
+        # Kernels that have never run cannot be loaded inside a capture.
+        if capturing and not recipe.proofs:
+            raise Untimely
+        proving = functools.partial(prove, recipe, module, form, lambda large: not (capturing or (large and is_open)))
+        # A fresh thread has none of the caller's modes, hooks, profiler or signal handlers.
+        device = torch.device("cpu") if capturing else form.device
+        proof = Proof(_NO_GUARDS, declined) if declined else on_fresh_thread(proving, device)
+    except Untimely:
+        when = "came inside a CUDA graph capture" if capturing else "has open sizes, on which its operations depend"
+        return Declined(f"its first call of this form {when}")
+    if len(recipe.proofs) >= _MOST_FORMS:
+        recipe.proofs.clear()
+    recipe.proofs.setdefault(key, []).append(proof)
+    return proof.verdict
+
+
+def _obstacle(device: torch.device) -> str | None:
+    if device.type not in ("cuda", "cpu"):
+        return f"there are no kernels for {device.type} tensors"
+    return device_obstacle("triton", device_facts(device)) if requested_backend() == "auto" else None
+
+
+# Under the compiler, the code below is traced, so that a change of what it reads compiles the model again.
+
+
+def _manner_for_compiler(
+    recipe: Recipe, module: Any, given: Inputs, parts: Any, dtypes: list[Any], x: Tensor, needs_gradient: bool
+) -> Any:
+    if declined := _objection(given, dtypes) or recipe.objection(given, needs_gradient):
+        return declined
+    for (path, name), value in recipe.settings.items():
+        if name not in parts[path] or parts[path][name] != value:
+            return CHANGED
+    arguments = tuple([(name, *_as_constants(value, recipe.channels(name))) for name, value in given.items()])
+    modes = (x.device, _autocast_dtype(x), is_grad_enabled(), needs_gradient)
+    text = module._trinorm_verdict(
+        arguments, modes, tuple(dtypes), tuple([part["training"] for part in parts.values()])
+    )
+    return Declined(text) if text.startswith(_REFUSED) else read_manner(text)
+
+
+def _as_constants(value: Any, channels: int) -> tuple[Any, ...]:
+    is_static = torch.fx.experimental.symbolic_shapes.has_static_value
+    if isinstance(value, Tensor):
+        sizes = enumerate(value.shape, channels - value.dim())
+        shape = tuple([operator.index(size) if axis >= 0 or is_static(size) else None for axis, size in sizes])
+        return "tensor", shape, value.dtype, value.requires_grad
+    if type(value) is int:
+        return "flag", operator.index(value)
+    return ("flag", value) if value is None or isinstance(value, (bool, float, str, torch.dtype)) else ("object",)
+
+
+def verdict_for_compiler(module: Any, arguments: Any, modes: Any, *guarded: Any) -> str:
+    """The compiler calls this for real instead of tracing it, and takes a string as a constant."""
+    recipe, verdict = state.recipe_of(module), None
+    parts = {"": vars(module), **{path: vars(part) for path, part in state.descendants(module)}}
+    forms = list(_forms_with_open_sizes(arguments, modes))
+    for form in forms:
+        key = (id(type(module)), backend_setting(), repr(form), guarded)
+        known = (each.verdict for each in recipe.proofs.get(key, ()) if each.guards.hold(parts))
+        found = next(known, None) or _new_proof(recipe, module, key, form, None, is_open=len(forms) > 1)
+        if isinstance(found, Declined) or (verdict and found != verdict):
+            return _REFUSED + str(found)
+        verdict = found
+    assert verdict is not None
+    return verdict.as_text()
+
+
+def _forms_with_open_sizes(arguments: Any, modes: Any) -> Iterator[Form]:
+    is_open = any(kind == "tensor" and None in facts[0] for _, kind, *facts in arguments)
+    for size in _OPEN_SIZES[: 1 + is_open]:
+        described: dict[str, Any] = {}
+        for name, kind, *facts in arguments:
+            if kind == "tensor":
+                shape = tuple(size if each is None else each for each in facts[0])
+                described[name] = Blank(shape, tuple(range(len(shape))), *facts[1:])
+            else:
+                described[name] = facts[0] if kind == "flag" else object
+        yield Form(described, *modes)
