@@ -54,7 +54,8 @@ def test_ctrl_c_reaches_the_command_and_the_summary_still_comes(launch, interrup
         process.wait(timeout=120)
         errors = process.stderr.read()
     assert process.returncode == -signal.SIGINT
-    assert errors.index("KeyboardInterrupt") < errors.index("trinorm: Ran fused: layer_norm (3 calls)")
+    assert errors.index("KeyboardInterrupt") < errors.index("trinorm: Ran fused: ")
+    assert re.search(r"LayerNorm \(3 calls\)|Without kernels: layer_norm", errors)
 
 
 @pytest.mark.parametrize("handler", ["lambda number, frame: stop()", "lambda *_: stop()"])

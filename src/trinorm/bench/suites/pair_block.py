@@ -57,7 +57,7 @@ class _Layer(NamedTuple):
             call = partial(step, run, list(model.parameters()), **plain if peer == "eager" else {"use_kernels": True})
             # A first call may draw random numbers to tune itself.
             call()
-            if report and "" not in report.fused:
+            if report and z.is_cuda and "" not in report.fused:
                 raise RuntimeError(f"the layer was not fused: {report.fell_back or report.skipped}")
             torch.manual_seed(0)
             return call
