@@ -55,7 +55,7 @@ def test_ctrl_c_reaches_the_command_and_the_summary_still_comes(launch, interrup
         errors = process.stderr.read()
     assert process.returncode == -signal.SIGINT
     assert errors.index("KeyboardInterrupt") < errors.index("trinorm: Ran fused: ")
-    assert re.search(r"LayerNorm \(3 calls\)|Without kernels: layer_norm", errors)
+    assert re.search(r"(layer_norm|LayerNorm) \(3 calls\)", errors)
 
 
 @pytest.mark.parametrize("handler", ["lambda number, frame: stop()", "lambda *_: stop()"])

@@ -84,13 +84,21 @@ def assert_structure(folder, sequence, name="*.cif"):
     assert torch.tensor([atom.pos.tolist() for residue in chain for atom in residue]).isfinite().all()
 
 
+@pytest.fixture(autouse=True)
+def references_without_a_gpu(launch):
+    """Or else every layer would run its own forward."""
+    if not torch.cuda.is_available():
+        launch.environment["TRINORM_BACKEND"] = "torch"
+
+
 def fused_calls(lines):
-    return {name: int(count) for name, count in re.findall(r"[:,] ([^,]+) \((\d+) calls?\)", lines[0])}
+    line = lines[0 if torch.cuda.is_available() else 1]
+    return {name: int(count) for name, count in re.findall(r"[:,] ([^,]+) \((\d+) calls?\)", line)}
 
 
 def assert_only_the_device_kept_kernels_out(lines):
-    expected = "the call is small" if torch.cuda.is_available() else "it needs a GPU"
-    assert [line for line in lines[1:] if expected not in line] == []
+    expected = "so small a call" if torch.cuda.is_available() else "TRINORM_BACKEND is torch"
+    assert [line for line in lines[1:] if expected not in line and "has no kernel for it" not in line] == []
 
 
 def assert_every_layer_ran_fused(lines, *, trunk_passes, other_pair_blocks, diffusion_steps):

@@ -123,16 +123,17 @@ if __name__ == "__main__":
 
 def test_each_model_is_patched_once_when_it_is_first_called(launch):
     _, errors = launch("--precision", "bfloat16", "--memory", "low", launch.write("job.py", IN_ONE_PROCESS))
-    assert re.search(r"(layer_norm|LayerNorm) \(\d+ calls\)|Without kernels: layer_norm", errors)
+    assert re.search(r"(layer_norm|LayerNorm) \(\d+ calls\)", errors)
     assert "unpatched" not in errors
 
 
 def test_the_closing_lines_are_the_summary_of_patch(launch):
     launch.environment["TRINORM_BACKEND"] = "torch"
     output, errors = launch(launch.write("job.py", FALLING_BACK))
-    fused, without_kernels, *others = launch.closing_lines(errors)
-    assert without_kernels == "Without kernels: layer_norm, norm: TRINORM_BACKEND is torch"
-    assert [fused, without_kernels.replace(", norm", ""), *others] == output.splitlines()
+    fused, on_torch, without_kernels, *others = launch.closing_lines(errors)
+    assert without_kernels == "Without kernels: norm: TRINORM_BACKEND is torch"
+    assert [fused, on_torch, *others] == output.splitlines()
+    assert on_torch == "Ran on torch: layer_norm (7 calls): TRINORM_BACKEND is torch"
     assert fused == "Ran fused: nothing"
     assert others[0].startswith("Fell back: LayerNorm (2 calls): its forward runs layer_norm with")
     assert others[1].startswith("Skipped: GroupNorm (1 module): ")

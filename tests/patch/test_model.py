@@ -249,7 +249,7 @@ def test_the_reference_does_not_count_as_fused(model, x, monkeypatch):
     assert not report.fused and not report.fell_back
     assert report.summary().splitlines() == [
         "Ran fused: nothing",
-        "Without kernels: layer_norm, triangle_multiply: TRINORM_BACKEND is torch",
+        "Ran on torch: triangle_multiply (1 call), layer_norm (1 call): TRINORM_BACKEND is torch",
         "Without a CUDA graph: transition: the driver refused it",
     ]
 

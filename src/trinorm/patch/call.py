@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from trinorm.patch.summary import RAN_FUSED, WITHOUT_KERNELS
+from trinorm.patch.summary import RAN_FUSED, RAN_ON_TORCH
 from trinorm.runtime.attempt import attempt
 
 # A method's arguments by name, defaults included.
@@ -58,7 +58,7 @@ class Call:
         """Call one of trinorm's operations."""
         y, why_not = attempt(operation, x, *args, **kwargs)
         if why_not is not None:
-            self.outcome = WITHOUT_KERNELS, why_not
+            self.outcome = RAN_ON_TORCH, why_not
         if y is None:
             raise Unserved(why_not)
         return y

@@ -12,7 +12,7 @@ from torch import nn
 
 from trinorm.ops.norm import small_calls
 from trinorm.patch import state
-from trinorm.patch.summary import WITHOUT_KERNELS
+from trinorm.patch.summary import RAN_ON_TORCH
 
 _TORCHS_NORMS = {nn.LayerNorm.forward: (True, F.layer_norm), nn.RMSNorm.forward: (False, F.rms_norm)}
 
@@ -39,7 +39,7 @@ def _with_shortcut(_trinorm_own: Any, original: Any, switched: Callable[..., Any
         torch.compiler.is_compiling,
     )
     functions, name, kernel = vars(F), function.__name__, torch.layer_norm if centers else torch.rms_norm
-    recipe_name, calls_name, outcome = state.RECIPE, state.CALLS, (WITHOUT_KERNELS, small_calls.TOO_SMALL)
+    recipe_name, calls_name, outcome = state.RECIPE, state.CALLS, (RAN_ON_TORCH, small_calls.TOO_SMALL)
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         if (

@@ -5,7 +5,8 @@ from collections import Counter, defaultdict
 # Counts by outcome, subject and reason. Those of several models or processes add up.
 Tally = Counter[tuple[str, str, str]]
 
-RAN_FUSED, WITHOUT_KERNELS, WITHOUT_GRAPH = "Ran fused", "Without kernels", "Without a CUDA graph"
+RAN_FUSED, RAN_ON_TORCH = "Ran fused", "Ran on torch"
+WITHOUT_KERNELS, WITHOUT_GRAPH = "Without kernels", "Without a CUDA graph"
 FELL_BACK, SKIPPED, UNPATCHED = "Fell back", "Skipped", "Ran unpatched"
 _UNITS = {FELL_BACK: "call", SKIPPED: "module", UNPATCHED: "model"}
 
@@ -15,13 +16,15 @@ def summary_lines(tally: Tally) -> list[str]:
     for (outcome, subject, reason), count in tally.most_common():
         entries[outcome].append((subject, reason, count))
     fused = ", ".join(f"{subject} ({_counted(count, 'call')})" for subject, _, count in entries[RAN_FUSED])
-    unserved = defaultdict(list)
+    by_reason = defaultdict(list)
+    for subject, reason, count in entries[RAN_ON_TORCH]:
+        by_reason[RAN_ON_TORCH, reason].append(f"{subject} ({_counted(count, 'call')})")
     for outcome in (WITHOUT_KERNELS, WITHOUT_GRAPH):
         for subject, reason, _ in sorted(entries[outcome]):
-            unserved[outcome, reason].append(subject)
+            by_reason[outcome, reason].append(subject)
     return [
         f"{RAN_FUSED}: {fused or 'nothing'}",
-        *(f"{outcome}: {', '.join(subjects)}: {reason}" for (outcome, reason), subjects in unserved.items()),
+        *(f"{outcome}: {', '.join(subjects)}: {reason}" for (outcome, reason), subjects in by_reason.items()),
         *(
             f"{outcome}: {subject} ({_counted(count, unit)}): {reason}"
             for outcome, unit in _UNITS.items()
