@@ -236,15 +236,15 @@ def test_in_place_gives_the_same_bits(subject):
     if not subject.operation.overwrites:
         pytest.skip("it has no in-place form")
     expected, tensors = subject.fused(False), subject.inputs | subject.changed(torch.clone)
-    options = subject.options
+    options, target = subject.options, subject.operation.overwrites[subject.operation.outputs[0]]
 
     def in_place(*tensors):
         return subject.tied(tensors, options, True)[0]
 
     for call in (in_place, torch.compile(in_place, fullgraph=True, backend="aot_eager")):
-        given = tensors | {subject.first: subject.inputs[subject.first].clone()}
+        given = tensors | {target: subject.inputs[target].clone()}
         call(*given.values())
-        assert torch.equal(given[subject.first], expected[subject.operation.outputs[0]])
+        assert torch.equal(given[target], expected[subject.operation.outputs[0]])
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

@@ -52,6 +52,13 @@ def check_eps(eps: float) -> None:
         raise ValueError(f"eps is {eps}, expected zero or more")
 
 
+def check_finite_size(name: str, value: float) -> None:
+    if not isinstance(value, (float, int)):
+        raise TypeError(f"{name} is a {type(value).__name__}, expected a float")
+    if not 0 <= value <= torch.finfo(torch.float32).max:
+        raise ValueError(f"{name} is {value}, expected zero or more, and finite in float32")
+
+
 def check_float_tensor(name: str, tensor: Any) -> None:
     _check_dense(name, tensor)
     if tensor.dtype not in FLOAT_DTYPES:
@@ -63,6 +70,12 @@ def check_pairs(x: Tensor) -> None:
     shape = x.shape
     if len(shape) < 3 or shape[-3] != shape[-2] or shape[-1] == 0:
         raise ValueError(f"x has shape {tuple(shape)}, expected (..., N, N, C) with C at least 1")
+
+
+def check_alignment(m: Tensor) -> None:
+    check_float_tensor("m", m)
+    if m.dim() < 3 or m.shape[-1] == 0:
+        raise ValueError(f"m has shape {tuple(m.shape)}, expected (..., S, N, C) with C at least 1")
 
 
 def check_device(name: str, tensor: Tensor, x: Tensor, owner: str = "x") -> None:
@@ -89,9 +102,9 @@ def check_factor(name: str, factor: Any, shape: Sequence[int], x: Tensor, *, who
     check_device(name, factor, x, owner)
 
 
-def rows_of(inputs: Tensors, name: str, symbol: str) -> int:
+def rows_of(inputs: Tensors, name: str, symbol: str, owner: str = "x") -> int:
     """The size that this matrix of weights sets for the others."""
-    weight, width = inputs[name], inputs["x"].shape[-1]
+    weight, width = inputs[name], inputs[owner].shape[-1]
     check_float_tensor(name, weight)
     if weight.dim() != 2 or weight.shape[0] == 0:
         raise ValueError(
@@ -106,7 +119,7 @@ def with_biases(layers: Mapping[str, tuple[int, ...]]) -> dict[str, tuple[int, .
     return dict([item for pair in pairs for item in pair])
 
 
-def check_weights(inputs: Tensors, shapes: Mapping[str, tuple[int, ...]], sizes: str) -> None:
+def check_weights(inputs: Tensors, shapes: Mapping[str, tuple[int, ...]], sizes: str, owner: str = "x") -> None:
     """Biases may be absent. `sizes` says where the expected shapes come from."""
     for name, shape in shapes.items():
         weight = inputs[name]
@@ -116,7 +129,7 @@ def check_weights(inputs: Tensors, shapes: Mapping[str, tuple[int, ...]], sizes:
             check_float_tensor(name, weight)
             if weight.shape != shape:
                 raise ValueError(f"{name} has shape {tuple(weight.shape)}, expected {shape} for {sizes}")
-            check_device(name, weight, inputs["x"])
+            check_device(name, weight, inputs[owner], owner)
 
 
 def _check_dense(name: str, tensor: Any) -> None:

@@ -3,7 +3,9 @@
 from trinorm.ops.attention.api import BIASED_ATTENTION
 from trinorm.ops.diffusion_transformer.api import DIFFUSION_TRANSFORMER
 from trinorm.ops.norm.api import NORM
+from trinorm.ops.outer_product_mean.api import OUTER_PRODUCT_MEAN
 from trinorm.ops.pair_bias_attention.api import PAIR_BIAS_ATTENTION
+from trinorm.ops.pair_weighted_average.api import PAIR_WEIGHTED_AVERAGE
 from trinorm.ops.transition.api import TRANSITION
 from trinorm.ops.triangle_attention.api import TRIANGLE_ATTENTION
 from trinorm.ops.triangle_multiply.api import TRIANGLE_MULTIPLY
@@ -14,6 +16,8 @@ OPERATIONS = (
     BIASED_ATTENTION,
     TRIANGLE_ATTENTION,
     TRANSITION,
+    OUTER_PRODUCT_MEAN,
+    PAIR_WEIGHTED_AVERAGE,
     PAIR_BIAS_ATTENTION,
     DIFFUSION_TRANSFORMER,
 )

@@ -8,13 +8,22 @@ from trinorm.blocks.rows.maps import Map, activated, gate_arguments, locate_tile
 from trinorm.blocks.rows.operands import CHANNELS_MULTIPLE
 from trinorm.blocks.rows.rows import Rows, find_rows
 from trinorm.blocks.rows.tilings import Tuning, tiled
-from trinorm.blocks.rows.views import UNSPECIALIZED, View, factor_settings, plus_addend, times_factor, viewed, write
+from trinorm.blocks.rows.views import (
+    UNSPECIALIZED,
+    View,
+    factor_settings,
+    plus_addend,
+    read,
+    times_factor,
+    viewed,
+    write,
+)
 from trinorm.runtime.sizes import round_up
 
 
 def gated(
     rows: Rows,
-    value: Map | Tensor | None,
+    value: Map | View | Tensor | None,
     gate: Map,
     result: View | Tensor,
     *,
@@ -44,7 +53,7 @@ def gated(
 @triton.jit(do_not_specialize=UNSPECIALIZED)
 def gated_kernel(
     V, ValueWeights, ValueBias, Z, GateWeights, GateBias, Factor, Addend, Result, extent, rows, columns,
-    strides, addend_strides, factor_batch, factor_row, factor_column,
+    value_strides, strides, addend_strides, factor_batch, factor_row, factor_column,
     WIDTH: tl.constexpr, ROUNDS: tl.constexpr, FACTOR_STEP: tl.constexpr, COLUMNS: tl.constexpr,
     VALUE_DEPTH: tl.constexpr, GATE_DEPTH: tl.constexpr, ALTERNATES: tl.constexpr,
     ACTIVATION: tl.constexpr, FAST: tl.constexpr, PRECISION: tl.constexpr,
@@ -52,11 +61,13 @@ def gated_kernel(
 ):  # fmt: skip
     start, row, unit = locate_tile(COLUMNS, BLOCK_ROWS, BLOCK_COLUMNS)
     value, gate = value_and_gate(
-        V, ValueWeights, ValueBias, Z, GateWeights, GateBias, row, unit,
+        V if value_strides is None else None, ValueWeights, ValueBias, Z, GateWeights, GateBias, row, unit,
         VALUE_DEPTH, GATE_DEPTH, ALTERNATES, BLOCK_DEPTH, PRECISION,
     )  # fmt: skip
-    result = activated(gate, ACTIVATION, FAST)[0] * value
     tile = find_rows(start, extent, rows, columns, BLOCK_ROWS)
+    if value_strides is not None:
+        value = read(V, value_strides, tile, unit, VALUE_DEPTH)
+    result = activated(gate, ACTIVATION, FAST)[0] * value
     result = times_factor(result, Factor, (factor_batch, factor_row, factor_column), tile, unit, FACTOR_STEP, WIDTH)
     result = plus_addend(result, Addend, addend_strides, tile, unit, WIDTH)
     write(Result, strides, tile, unit, result, WIDTH, ROUNDS, PRECISION)

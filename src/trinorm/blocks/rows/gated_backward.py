@@ -7,37 +7,41 @@ import triton.language as tl
 from torch import Tensor
 
 from trinorm.blocks.rows.maps import Map, activated, gate_arguments, locate_tile, product, value_and_gate
+from trinorm.blocks.rows.operands import CHANNELS_MULTIPLE
 from trinorm.blocks.rows.rows import Rows, find_rows
 from trinorm.blocks.rows.tilings import Tuning, tiled
 from trinorm.blocks.rows.views import UNSPECIALIZED, View, factor_settings, offsets, read, times_factor, viewed, write
-from trinorm.blocks.triton.linear import masked, to_operand
+from trinorm.blocks.triton.linear import masked
+from trinorm.runtime.sizes import round_up
 
 
 def gated_backward(
     rows: Rows,
-    value: Map | None,
+    value: Map | View | None,
     gate: Map,
     upstream: View | Tensor | Map,
-    gradients: Sequence[Tensor | None],
+    gradients: Sequence[View | Tensor | None],
     *,
     activation: str = "sigmoid",
     factor: Tensor | None = None,
     result: View | Tensor | None = None,
     tuning: Tuning,
 ) -> None:
-    """Write the `gradients` of the value and the gate, which are operands with the same strides.
+    """Write the `gradients` of the value and the gate, which are operands, or views, with the same strides.
 
     `upstream` is that of `factor * value * activation(gate)`. Any `result` gets that product, without the factor.
     """
-    (d_value, d_gate), (maps, settings) = gradients, gate_arguments(rows, value, gate, activation)
+    d_value, d_gate = (None if each is None else viewed(each) for each in gradients)
+    maps, settings = gate_arguments(rows, value, gate, activation)
     assert d_gate is not None
     source, through = (viewed(upstream.x), upstream.weights) if isinstance(upstream, Map) else (viewed(upstream), None)
     target = None if result is None else viewed(result)
-    grid, tiling = tiled(rows, tuning, 1 + (value is not None) + (through is not None), d_gate.shape[1])
+    units = round_up(d_gate.width, CHANNELS_MULTIPLE)
+    grid, tiling = tiled(rows, tuning, 1 + (value is not None) + (through is not None), units)
     rows.plan.launch(
         gated_backward_kernel,
         grid,
-        *(*maps, source.tensor, through, factor, d_value, d_gate, target and target.tensor),
+        *(*maps, source.tensor, through, factor, d_value and d_value.tensor, d_gate.tensor, target and target.tensor),
         **rows.settings(),
         **factor_settings(factor),
         upstream_strides=source.strides,
@@ -45,7 +49,8 @@ def gated_backward(
         UPSTREAM_WIDTH=source.width,
         WIDTH=target and target.width,
         ROUNDS=target and target.rounds,
-        PITCH=d_gate.stride(0),
+        gradient_strides=d_gate.strides,
+        UNITS=d_gate.width,
         # In 16 bits, the registers can hold the upstream gradient during the products, which saves a sixth of the time.
         EARLY=isinstance(upstream, View) and rows.dtype.itemsize == 2,
         **settings,
@@ -69,9 +74,10 @@ def read_upstream(
 @triton.jit(do_not_specialize=UNSPECIALIZED)
 def gated_backward_kernel(
     V, ValueWeights, ValueBias, Z, GateWeights, GateBias, Upstream, UpstreamWeights, Factor, DValue, DGate, Result,
-    extent, rows, columns, upstream_strides, strides, factor_batch, factor_row, factor_column,
+    extent, rows, columns, value_strides, upstream_strides, gradient_strides, strides,
+    factor_batch, factor_row, factor_column, UNITS: tl.constexpr,
     UPSTREAM_WIDTH: tl.constexpr, WIDTH: tl.constexpr, ROUNDS: tl.constexpr, FACTOR_STEP: tl.constexpr,
-    COLUMNS: tl.constexpr, PITCH: tl.constexpr, VALUE_DEPTH: tl.constexpr, GATE_DEPTH: tl.constexpr,
+    COLUMNS: tl.constexpr, VALUE_DEPTH: tl.constexpr, GATE_DEPTH: tl.constexpr,
     ALTERNATES: tl.constexpr, ACTIVATION: tl.constexpr, FAST: tl.constexpr, EARLY: tl.constexpr,
     PRECISION: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr, BLOCK_DEPTH: tl.constexpr,
 ):  # fmt: skip
@@ -80,9 +86,11 @@ def gated_backward_kernel(
     if EARLY:
         upstream = read_upstream(Upstream, upstream_strides, Factor, in_factor, tile, unit, FACTOR_STEP, UPSTREAM_WIDTH)
     value, gate = value_and_gate(
-        V, ValueWeights, ValueBias, Z, GateWeights, GateBias, row, unit,
+        V if value_strides is None else None, ValueWeights, ValueBias, Z, GateWeights, GateBias, row, unit,
         VALUE_DEPTH, GATE_DEPTH, ALTERNATES, BLOCK_DEPTH, PRECISION,
     )  # fmt: skip
+    if value_strides is not None:
+        value = read(V, value_strides, tile, unit, VALUE_DEPTH)
     if UpstreamWeights is not None:
         upstream = product(Upstream, UpstreamWeights, None, row, unit, UPSTREAM_WIDTH, BLOCK_DEPTH, PRECISION)
     opening, slope = activated(gate, ACTIVATION, FAST)
@@ -91,8 +99,6 @@ def gated_backward_kernel(
 
     if Result is not None:
         write(Result, strides, tile, unit, opening * value, WIDTH, ROUNDS, PRECISION)
-    dtype: tl.constexpr = DGate.dtype.element_ty
-    at = row[:, None] * PITCH + unit[None, :]
     if DValue is not None:
-        tl.store(DValue + at, to_operand(upstream * opening, dtype, PRECISION))
-    tl.store(DGate + at, to_operand(upstream * value * slope, dtype, PRECISION))
+        write(DValue, gradient_strides, tile, unit, upstream * opening, UNITS, True, PRECISION)
+    write(DGate, gradient_strides, tile, unit, upstream * value * slope, UNITS, True, PRECISION)

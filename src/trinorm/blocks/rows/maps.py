@@ -7,6 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from trinorm.blocks.rows.rows import Rows
+from trinorm.blocks.rows.views import View
 from trinorm.blocks.triton.linear import add_linear, has_fast_sigmoid, sigmoid, start_sum
 
 
@@ -20,12 +21,14 @@ class Map(NamedTuple):
 
 
 def gate_arguments(
-    rows: Rows, value: Map | Tensor | None, gate: Map, activation: str
+    rows: Rows, value: Map | View | Tensor | None, gate: Map, activation: str
 ) -> tuple[list[Tensor | None], dict[str, Any]]:
     """The six leading pointers of a kernel that calls `value_and_gate`, and the settings for that and `activated`."""
-    x, weights, bias = value[:3] if isinstance(value, Map) else (value, None, None)
+    view = value if isinstance(value, View) else None
+    x, weights, bias = value[:3] if isinstance(value, Map) else (view.tensor if view else value, None, None)
     return [None if x is gate.x else x, weights, bias, *gate[:3]], {
-        "VALUE_DEPTH": None if x is None else x.shape[1],
+        "value_strides": view and view.strides,
+        "VALUE_DEPTH": view.width if view else None if x is None else x.shape[1],
         "GATE_DEPTH": gate.x.shape[1],
         "ALTERNATES": gate.alternates,
         "ACTIVATION": activation,

@@ -57,7 +57,7 @@ def normalize_severally(rows: Rows, source: View, weights: Sequence[Tensor], eps
     _launch(rows, [source], result, weights=weights, eps=eps, converts=True)
 
 
-def convert(rows: Rows, sources: Sequence[View], result: Operand, factor: Tensor | None = None) -> None:
+def convert(rows: Rows, sources: Sequence[View], result: Operand | View, factor: Tensor | None = None) -> None:
     """The result has a matrix for each source. Those have the same dtype, width and strides."""
     _launch(rows, sources, result, factor=factor, converts=True)
 
@@ -77,7 +77,7 @@ def _launch(
     depth = result.width if isinstance(result, View) else depth_of(result)
     programs, tiling = by_whole_rows(rows, depth)
     if rows.pair_sizes:
-        config = configure(plan, _OF_PAIRS, Key(span_of(rows, depth), len(source.strides) == 1))
+        config = configure(plan, _OF_PAIRS, Key(span_of(rows, depth), len(source.strides) in (1, 4)))
         programs, tiling = rows.length // config.slots, tiling | {"BLOCK": config.slots, "num_warps": config.warps}
     plan.launch(
         operand_kernel,
@@ -126,4 +126,7 @@ def operand_kernel(
         values = times_factor(
             values, Factor, (factor_batch, factor_row, factor_column), tile, channel, FACTOR_STEP, WIDTH
         )
-        store_operand(Parts, Units, row, channel, values, DEPTH, PRECISION)
+        if result_strides is None:
+            store_operand(Parts, Units, row, channel, values, DEPTH, PRECISION)
+        else:
+            write(Parts, result_strides, tile, channel, values, WIDTH, True, PRECISION)

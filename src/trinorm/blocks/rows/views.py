@@ -14,7 +14,7 @@ UNSPECIALIZED = ["rows", "columns", "length", "factor_batch", "factor_row", "fac
 
 
 class View(NamedTuple):
-    """The number of its strides tells planes (1) from an operand (2), and from pairs or a matrix (3)."""
+    """The number of its strides tells apart planes (1), an operand (2), pairs or a matrix (3), and lines (4)."""
 
     tensor: Tensor
     strides: tuple[int, ...]
@@ -22,7 +22,7 @@ class View(NamedTuple):
     rounds: bool = False
 
     def for_products(self) -> "View":
-        """What is written to it is rounded to the arithmetic, and is zero in the padding of planes."""
+        """What is written to it is rounded to the arithmetic, and is zero in the padding of planes and lines."""
         return self._replace(rounds=True)
 
 
@@ -39,6 +39,11 @@ def pairs(tensor: Tensor) -> View:
 def planes(tensor: Tensor) -> View:
     """`[channel, B, I, J]`, each dense and padded."""
     return View(tensor, tensor.stride()[:1], len(tensor))
+
+
+def lines(tensor: Tensor) -> View:
+    """`[channel, B, I, J]`, padded as planes are, but only J is dense. The other strides are multiples of 16."""
+    return View(tensor, (*tensor.stride()[1:], tensor.stride(0)), len(tensor))
 
 
 def viewed(each: View | Tensor) -> View:
@@ -58,10 +63,22 @@ def offsets(strides, tile):
 
 
 @triton.jit
+def channels_first(Tensor, strides, tile):
+    """In planes or lines: a column of pointers to the rows' first channel, and the distance between channels."""
+    if len(strides) == 1:
+        at, step = tile[3], strides[0]
+    else:
+        RUN: tl.constexpr = min(16, tile[0].shape[0])
+        at, step = tl.max_contiguous(tl.multiple_of(offsets(strides, tile), RUN), RUN), strides[3]
+    return Tensor + at[:, None], step
+
+
+@triton.jit
 def read(Tensor, strides, tile, channel, WIDTH: tl.constexpr):
     """In fp32, and zero where it holds nothing."""
-    if len(strides) == 1:
-        values = load_channels(Tensor + tile[3][:, None], strides[0], tile[1], channel, WIDTH)
+    if len(strides) == 1 or len(strides) == 4:
+        First, step = channels_first(Tensor, strides, tile)
+        values = load_channels(First, step, tile[1], channel, WIDTH)
     elif len(strides) == 2:
         everywhere = tl.full(tile[0].shape, 1, tl.int1)
         values = load_channels(Tensor + tile[2][:, None] * strides[0], 1, everywhere, channel, WIDTH)
@@ -73,11 +90,12 @@ def read(Tensor, strides, tile, channel, WIDTH: tl.constexpr):
 @triton.jit
 def write(Tensor, strides, tile, channel, values, WIDTH: tl.constexpr, ROUNDS: tl.constexpr, PRECISION: tl.constexpr):
     if ROUNDS:
-        if len(strides) == 1:
+        if len(strides) == 1 or len(strides) == 4:
             values = tl.where(tile[0][:, None], values, 0.0)
         values = to_operand(values, Tensor.dtype.element_ty, PRECISION)
-    if len(strides) == 1:
-        store_channels(Tensor + tile[3][:, None], strides[0], tile[1], channel, values, WIDTH)
+    if len(strides) == 1 or len(strides) == 4:
+        First, step = channels_first(Tensor, strides, tile)
+        store_channels(First, step, tile[1], channel, values, WIDTH)
     elif len(strides) == 2:
         tl.store(Tensor + tile[2][:, None] * strides[0] + channel[None, :], values)
     else:

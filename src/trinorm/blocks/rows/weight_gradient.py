@@ -47,7 +47,7 @@ TUNABLE = Tunable("triangle_attention.weight_gradient", Key, candidates)
 def weight_gradient(
     plan: Plan, gradient: Tensor, inputs: Tensor, arithmetic: str, has_bias: bool
 ) -> tuple[Tensor, Tensor | None]:
-    """Shares of `gradient.T @ inputs` and of `gradient`'s sum."""
+    """Shares of `gradient.T @ inputs` and of `gradient`'s sum. Only the gradient may lie channels first."""
     gradient, inputs = (each.view(-1, each.shape[-1]) for each in (gradient, inputs))
     (rows, outs), ins = gradient.shape, inputs.shape[1]
     config = configure(plan, TUNABLE, Key(arithmetic, max(32, next_power_of_two(min(outs, ins)))))
@@ -65,6 +65,7 @@ def weight_gradient(
         (tiles, count),
         *(gradient, inputs, weight, bias),
         rows=rows,
+        channel_step=gradient.stride(1),
         OUTS=outs,
         INS=ins,
         OUT_STEP=gradient.stride(0),
@@ -81,7 +82,7 @@ def weight_gradient(
 
 @triton.jit(do_not_specialize=["rows"])
 def weight_gradient_kernel(
-    Gradient, Inputs, Weight, Bias, rows, OUTS: tl.constexpr, INS: tl.constexpr,
+    Gradient, Inputs, Weight, Bias, rows, channel_step, OUTS: tl.constexpr, INS: tl.constexpr,
     OUT_STEP: tl.constexpr, IN_STEP: tl.constexpr,
     PRECISION: tl.constexpr, BLOCK_OUTS: tl.constexpr, BLOCK_INS: tl.constexpr, BLOCK_ROWS: tl.constexpr,
 ):  # fmt: skip
@@ -90,10 +91,11 @@ def weight_gradient_kernel(
     outs = tl.program_id(0) // across * BLOCK_OUTS + tl.arange(0, BLOCK_OUTS)[:, None]
     ins = tl.program_id(0) % across * BLOCK_INS + tl.arange(0, BLOCK_INS)[None, :]
     weight, bias = tl.zeros([BLOCK_OUTS, BLOCK_INS], tl.float32), tl.zeros([BLOCK_OUTS, 16], tl.float32)
+    Gradient += outs.to(tl.int64) * channel_step
     # If the loop might not run, Hopper's assembler would wait for each product in it singly.
     for turn in range(tl.maximum(tl.cdiv(rows, BLOCK_ROWS * tl.num_programs(1)), 1)):
         row = (tl.cast(turn, tl.int64) * tl.num_programs(1) + share) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
-        gradient = tl.load(Gradient + row[None, :] * OUT_STEP + outs, (row < rows)[None, :] & (outs < OUTS), 0.0)
+        gradient = tl.load(Gradient + row[None, :] * OUT_STEP, (row < rows)[None, :] & (outs < OUTS), 0.0)
         inputs = tl.load(Inputs + row[:, None] * IN_STEP + ins, (row < rows)[:, None] & (ins < INS), 0.0)
         left, right = to_operand(gradient, dtype, PRECISION), to_operand(inputs, dtype, PRECISION)
         weight = tl.dot(left, right, weight, input_precision=PRECISION)

@@ -7,11 +7,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from trinorm.blocks.rows.packing import padded
 from trinorm.blocks.triton.pack import Piece, pack
 from trinorm.ops.transition.reference import Options
 from trinorm.runtime.arithmetic import operand_dtype
 from trinorm.runtime.plan.record import Plan, Tensors
-from trinorm.runtime.sizes import next_power_of_two, round_up
+from trinorm.runtime.sizes import round_up
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class Packed(NamedTuple):
 def pack_weights(plan: Plan, given: Tensors, options: Options, *, transpose_down: bool) -> Packed:
     names = map_names(gated=given["gate_weight"] is not None)
     count, hidden = len(names), round_up(len(given["up_weight"]), 64)
-    width, out = _padded(len(given["norm_weight"])), _padded(len(given["down_weight"]))
+    width, out = padded(len(given["norm_weight"])), padded(len(given["down_weight"]))
     down_shape = (hidden, out) if transpose_down else (out, hidden)
     maps, down = _sections(plan, operand_dtype(options.arithmetic), (count, hidden, width), down_shape)
     norm, map_biases, down_bias = _sections(plan, torch.float32, (2, width), (count, hidden), (out,))
@@ -79,10 +80,6 @@ def by_weight(shares: Tensors) -> dict[str, Tensor]:
 
 def map_names(*, gated: bool) -> tuple[str, ...]:
     return ("gate", "up") if gated else ("up",)
-
-
-def _padded(width: int) -> int:
-    return max(64, next_power_of_two(width)) if width <= 256 else round_up(width, 128)
 
 
 def _sections(plan: Plan, dtype: torch.dtype, *shapes: tuple[int, ...]) -> list[Tensor]:

@@ -1,0 +1,1 @@
+"""The outer product mean, from an alignment to an update of the pairs."""
