@@ -58,7 +58,7 @@ def candidates(key: Key, facts: DeviceFacts) -> list[Config]:
     # Three TF32 products keep both parts of each operand.
     row_bytes = key.width * operand_dtype(key.arithmetic).itemsize * (2 if key.arithmetic == "ieee" else 1)
     if row_bytes <= 128:
-        return [Config(128, 32, 4, 2), Config(64, 64, 4, 2), Config(128, 64, 8, 2), Config(64, 32, 4, 3)]
+        return [Config(64, 64, 4, 3), Config(128, 32, 4, 3), Config(128, 64, 8, 3), Config(64, 32, 4, 3)]
     if row_bytes <= 256:
         return [Config(64, 32, 4, 2), Config(128, 32, 8, 2), Config(64, 32, 4, 1)]
     return [Config(64, 16, 4, 1), Config(32, 16, 4, 1)] if row_bytes <= 512 else [Config(32, 16, 4, 1)]

@@ -56,6 +56,7 @@ def finish(
         HIDDEN=averages.width,
         PADDED_HIDDEN=len(gate.weights),
         FAST=has_fast_sigmoid(rows.arithmetic, rows.plan.facts),
+        STAGES=config.stages,
         **config.settings(averages.width),
     )
 
@@ -66,14 +67,15 @@ def average_finish_kernel(
     strides, average_strides, result_strides, factor_batch, factor_row, factor_column, eps,
     WIDTH: tl.constexpr, DEPTH: tl.constexpr, HIDDEN: tl.constexpr, PADDED_HIDDEN: tl.constexpr,
     FACTOR_STEP: tl.constexpr, FAST: tl.constexpr, PRECISION: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr, CHUNK: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr, CHUNK: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     dtype: tl.constexpr = Gate.dtype.element_ty
     tile = find_rows(tl.program_id(0).to(tl.int64) * BLOCK_ROWS, extent, rows, columns, BLOCK_ROWS)
     normed = to_operand(normed_rows(M, strides, NormWeight, NormBias, eps, tile, WIDTH, DEPTH), dtype, PRECISION)
     channel = tl.arange(0, DEPTH)
     total = start_sum(OutBias, channel, BLOCK_ROWS, OutBias is not None)
-    for start in range(0, HIDDEN, CHUNK):
+    # Only a loop that names its stages loads ahead what no product reads, as the averages.
+    for start in tl.range(0, HIDDEN, CHUNK, num_stages=STAGES):
         unit = start + tl.arange(0, CHUNK)
         gate = start_sum(GateBias, unit, BLOCK_ROWS, GateBias is not None)
         gate = add_linear(gate, normed, Gate, unit, channel, DEPTH, PRECISION)

@@ -8,6 +8,7 @@ from trinorm.blocks.rows.rows import Rows
 from trinorm.blocks.triton.linear import to_operand
 
 _LOWEST = tl.constexpr(-3.4028234663852886e38)
+_COLUMNS = 256  # of a tile
 
 
 def softmax(
@@ -27,7 +28,7 @@ def softmax(
         penalty=penalty,
         PRECISION=rows.precision,
         BLOCK_ROWS=block_rows,
-        BLOCK=256,
+        BLOCK=_COLUMNS,
     )
 
 
