@@ -117,7 +117,10 @@ def _gradients_operator(operation: Operation, options_schema: str) -> Any:
 
         results = passes.run_cached((operation, options, *shapes), tensors, plan)
         pairs = [(like, result) for like, result in zip(wanted, results, strict=True) if like is not None]
-        return [like.new_zeros(like.shape) if result is None else result for like, result in pairs]
+        found = [like.new_zeros(like.shape) if result is None else result for like, result in pairs]
+        # By the reference, a residual's gradient is the upstream one itself, which an operator may not return.
+        held = [tensor.untyped_storage() for tensor in given if tensor is not None]
+        return [each.clone() if any(each.untyped_storage() is other for other in held) else each for each in found]
 
     @gradients.register_fake
     def _(given: Sequence[Any], wanted: Sequence[Any], *values: Any) -> list[Tensor]:
