@@ -34,7 +34,7 @@ def finish(rows: Rows, outer: View, out: Linear, factors: Factors, addend: View 
         outer_strides=outer.strides,
         addend_strides=addend and addend.strides,
         strides=result.strides,
-        PRODUCTS=outer.width,
+        products=outer.width,
         DEPTH=out.weights.shape[1],
         WIDTH=result.width,
         **tiling,
@@ -43,18 +43,19 @@ def finish(rows: Rows, outer: View, out: Linear, factors: Factors, addend: View 
 
 @triton.jit(do_not_specialize=UNSPECIALIZED)
 def outer_finish_kernel(
-    Outer, Weights, Bias, OfSum, OfBias, Addend, Result, extent, rows, columns,
+    Outer, Weights, Bias, OfSum, OfBias, Addend, Result, extent, rows, columns, products,
     outer_strides, addend_strides, strides, factor_batch, factor_row, factor_column,
-    PRODUCTS: tl.constexpr, DEPTH: tl.constexpr, WIDTH: tl.constexpr, FACTOR_STEP: tl.constexpr, COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr, WIDTH: tl.constexpr, FACTOR_STEP: tl.constexpr, COLUMNS: tl.constexpr,
     PRECISION: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr, BLOCK_DEPTH: tl.constexpr,
 ):  # fmt: skip
     start, _, column = locate_tile(COLUMNS, BLOCK_ROWS, BLOCK_COLUMNS)
     tile, in_factor = find_rows(start, extent, rows, columns, BLOCK_ROWS), (factor_batch, factor_row, factor_column)
     First, step = channels_first(Outer, outer_strides, tile)
     total = tl.zeros([BLOCK_ROWS, BLOCK_COLUMNS], tl.float32)
-    for first in range(0, PRODUCTS, BLOCK_DEPTH):
-        k = first + tl.arange(0, BLOCK_DEPTH)
-        outer = tl.load(First + k.to(tl.int64)[None, :] * step, tile[1][:, None] & (k < PRODUCTS)[None, :], 0.0)
+    # With a constant length the loop is unrolled, and takes too many registers for two programs on a multiprocessor.
+    for turn in range(tl.maximum(tl.cdiv(products, BLOCK_DEPTH), 1)):
+        k = turn * BLOCK_DEPTH + tl.arange(0, BLOCK_DEPTH)
+        outer = tl.load(First + k.to(tl.int64)[None, :] * step, tile[1][:, None] & (k < products)[None, :], 0.0)
         total = add_linear(total, to_operand(outer, outer.dtype, PRECISION), Weights, column, k, DEPTH, PRECISION)
     total = times_factor(total, OfSum, in_factor, tile, column, FACTOR_STEP, WIDTH)
     if Bias is not None:
