@@ -129,7 +129,7 @@ def test_work_that_is_done_once_may_not_read_what_changes(device):
 
 def test_running_out_of_memory_while_preparing_loses_nothing(device, monkeypatch):
     operation, tensors = stack(2, device)
-    run_out_of_memory(monkeypatch, at=2)
+    run_out_of_memory(monkeypatch, at=2, for_good=False)
     with pytest.raises(torch.OutOfMemoryError, match="toy_stack ran out of memory"):
         prepare(operation, tensors, (False,))
     run, why_not = attempt(prepare, operation, tensors, (False,))

@@ -10,13 +10,13 @@ from trinorm.runtime.plan.cache import forget_plans
 from trinorm.runtime.plan.launch import Launch
 
 
-def run_out_of_memory(monkeypatch, at):
-    """At this allocation, counted from one over all later plans."""
+def run_out_of_memory(monkeypatch, at, for_good=True):
+    """At this allocation, counted from one over all later plans, and `for_good` at every later one."""
     allocator, count = internals.allocator, itertools.count(1)
 
     def scarce(like, device):
         def allocate():
-            if next(count) == at:
+            if (number := next(count)) == at or (for_good and number > at):
                 raise torch.OutOfMemoryError("no room")
             return allocator(like, device)()
 

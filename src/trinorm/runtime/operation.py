@@ -50,7 +50,8 @@ class Operation:
     inputs: tuple[str, ...]
     outputs: tuple[str, ...] = ("y",)
     # A NamedTuple of bool, int, float, str and dtype. The runtime knows three fields: `arithmetic`, `out_dtype` and
-    # `low_memory`, under which the `torch` back end is checkpointed.
+    # `low_memory`, which a pass takes when it runs out of memory. Nothing is `kept` then, and the `torch` back end is
+    # checkpointed.
     options: Any
     # From the inputs, autocast's dtype or None, and the other arguments, to the options. It raises for bad ones.
     check: Callable[..., Any]

@@ -93,6 +93,8 @@ class Plan:
             self._results.append(own[result] if isinstance(result, str) else results[name])
         pkgutil.resolve_name(call.planner)(self, given, results, call.options)
         self._steps += reversed(self._last_steps)
+        if self._overwrites:
+            self._steps = [step.midway() if isinstance(step, Function) else step for step in self._steps]
 
     def require(self, condition: object, reason: str) -> None:
         """Pass the call on to the next back end, for this reason, unless the condition holds."""

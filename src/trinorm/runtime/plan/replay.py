@@ -17,6 +17,10 @@ Runner = Callable[[list[Any]], list[Any]]
 _threads = threading.local()
 
 
+class RanOutMidway(torch.OutOfMemoryError):
+    """A step of torch's found no room for its own temporaries, when an in-place call may have begun to write."""
+
+
 class Function(NamedTuple):
     """A step that is torch's."""
 
@@ -31,6 +35,17 @@ class Function(NamedTuple):
 
     def __call__(self, *tensors: Tensor | None) -> None:
         self.function(*tensors)
+
+    def midway(self) -> "Function":
+        """The same step in an in-place call, which must not be made again once it has begun."""
+
+        def step(*tensors: Tensor | None) -> None:
+            try:
+                self.function(*tensors)
+            except torch.OutOfMemoryError as error:
+                raise RanOutMidway(*error.args) from error
+
+        return self._replace(function=step)
 
 
 class Place(NamedTuple):

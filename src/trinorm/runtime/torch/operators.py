@@ -138,9 +138,9 @@ def _gradients_operator(operation: Operation, options_schema: str) -> Any:
 def _run_forward(operation: Operation, arguments: Sequence[Any], *, training: bool, inplace: bool) -> list[Any]:
     inputs, options = _unpack(operation, arguments)
     return passes.run_cached(
-        (operation, options, training, inplace),
+        (operation, options, training, inplace, "operator"),
         list(inputs.values()),
-        lambda: passes.forward(operation, inputs, options, training=training, inplace=inplace),
+        lambda: passes.forward(operation, inputs, options, training=training, inplace=inplace, is_operator=True),
     )
 
 
