@@ -94,6 +94,16 @@ def test_the_boltz_suites_run_and_leave_the_random_state_alone(name, bench, tmp_
     assert torch.equal(state, torch.get_rng_state())
 
 
+def test_the_msa_suite_agrees_with_boltz_in_both_passes(bench, tmp_path):
+    pytest.importorskip("boltz.model.layers.pair_averaging", exc_type=ImportError)
+    result = bench("msa", "--quick", "--json", "figures.json")
+    assert result.exit_code == 0, result.output
+    rows = Report.from_json((tmp_path / "figures.json").read_text(encoding="utf-8")).rows
+    errors = [row.cell("trinorm").errors for row in rows]
+    assert [set(each) for each in errors] == [{"y"}, {"y"}, {"dm", "dw"}, {"dm", "dz", "dw"}]
+    assert max(error for each in errors for error in each.values()) < 0.02
+
+
 def test_the_pair_block_is_judged_on_the_same_dropout(bench, tmp_path):
     pytest.importorskip("boltz.model.layers.pairformer", exc_type=ImportError)
     result = bench("layer", "--quick", "--json", "figures.json")

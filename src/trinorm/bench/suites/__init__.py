@@ -15,6 +15,7 @@ SUITES = (
     "memory",
     "attention",
     "transition",
+    "msa",
     "norm",
     "widths",
     "calls",
