@@ -26,7 +26,7 @@ def pair_bias(plan: Plan, pair: Tensor, norm: Norm | None, weight: Tensor | None
     dtype = operand_dtype(arithmetic) if projects else pair.dtype
     bias = plan.new((*leading, heads, queries, round_up(keys, 16)), dtype)
     block = max(next_power_of_two(width), 16 * projects)
-    pairs = min(128, 8192 // block)
+    pairs = min(128, max(32, 4096 // block))
     plan.launch(
         pair_bias_kernel,
         (len(pair) * queries * ceil_div(bias.shape[-1], pairs),),

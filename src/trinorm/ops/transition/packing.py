@@ -57,25 +57,11 @@ def pack_weights(plan: Plan, given: Tensors, options: Options, *, transpose_down
     return Packed(norm, maps, map_biases if has_map_biases else None, down, down_bias if has_down_bias else None)
 
 
-def new_shares(plan: Plan, packed: Packed, count: int, *fields: str) -> dict[str, Tensor]:
-    """Room for so many partial sums of each of these fields' gradients, where the field is present."""
-    weights = {field: getattr(packed, field) for field in fields}
-    shapes = {field: (count, *weight.shape) for field, weight in weights.items() if weight is not None}
-    return dict(zip(shapes, _sections(plan, torch.float32, *shapes.values()), strict=True))
-
-
-def by_weight(shares: Tensors) -> dict[str, Tensor]:
-    """From shares by `Packed`'s fields, the same by the names of the caller's weights."""
-    named: dict[str, Tensor] = {}
-    for field, share in shares.items():
-        if field == "norm":
-            named |= {"norm_weight": share[:, 0], "norm_bias": share[:, 1]}
-        elif field in ("maps", "map_biases"):
-            kind, names = "weight" if field == "maps" else "bias", map_names(gated=share.shape[1] == 2)
-            named |= {f"{name}_{kind}": share[:, index] for index, name in enumerate(names)}
-        else:
-            named["down_weight" if field == "down" else field] = share
-    return named
+def new_shares(plan: Plan, count: int, *weights: Tensor | None) -> list[Tensor]:
+    """Room for so many partial sums of each one's gradient. Workers take no None, so an absent one gets the first's."""
+    present = [(count, *weight.shape) for weight in weights if weight is not None]
+    first, *others = _sections(plan, torch.float32, *present)
+    return [first, *(first if weight is None else others.pop(0) for weight in weights[1:])]
 
 
 def map_names(*, gated: bool) -> tuple[str, ...]:

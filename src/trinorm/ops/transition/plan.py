@@ -2,7 +2,7 @@
 
 from trinorm.blocks.triton.sums import add_shares
 from trinorm.ops.transition.matrices import Matrices, as_matrices
-from trinorm.ops.transition.packing import Packed, by_weight, pack_weights
+from trinorm.ops.transition.packing import Packed, pack_weights
 from trinorm.ops.transition.reference import Options
 from trinorm.ops.transition.triton.fused import fused_forward
 from trinorm.ops.transition.triton.wide import wide_backward, wide_forward
@@ -42,4 +42,4 @@ def _hopper_backward(plan: Plan, rows: Matrices, packed: Packed, options: Option
     trains = any(gradient is not None for name, gradient in gradients.items() if name != "x")
     z, upstream, vectors = input_gradient(plan, rows, packed, options, trains)
     for shares in [vectors, weight_gradients(plan, z, upstream, packed, options)] if trains else []:
-        add_shares(plan, [(share, gradients[name]) for name, share in by_weight(shares).items()])
+        add_shares(plan, [(share, gradients[name]) for name, share in shares.items()])

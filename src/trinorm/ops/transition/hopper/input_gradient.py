@@ -39,16 +39,17 @@ def input_gradient(
     )
     z = plan.new(x.shape if trains else (1, width), dtype)
     upstream = plan.new(x.shape, dtype) if trains and (mask is not None or dy.dtype != dtype) else None
-    shares = new_shares(plan, packed, 2 * grid[0], "norm", "down_bias")
+    norm, down_bias = new_shares(plan, 2 * grid[0], packed.norm, packed.down_bias)
     plan.launch(
         transition_input_gradient_kernel,
         grid,
         *(x, dy, dx, Blocks(z, (64, width)), Blocks(z if upstream is None else upstream, (64, width))),
-        *(shares["norm"], shares.get("down_bias", shares["norm"]), *weights),
+        *(norm, down_bias, *weights),
         **settings,
         TRAINS=trains,
         WRITES_UPSTREAM=upstream is not None,
     )
+    shares = {"norm_weight": norm[:, 0], "norm_bias": norm[:, 1], "down_bias": down_bias}
     return z, dy if upstream is None else upstream, shares
 
 

@@ -14,7 +14,7 @@ from trinorm.blocks.hopper.linear import new_sum, start_product
 from trinorm.blocks.hopper.ring import Ring, new_barriers
 from trinorm.blocks.hopper.staging import publish
 from trinorm.ops.transition.hopper.hidden import hidden_layer, map_gradients
-from trinorm.ops.transition.packing import Packed, new_shares
+from trinorm.ops.transition.packing import Packed, map_names, new_shares
 from trinorm.ops.transition.reference import Options
 from trinorm.runtime.gluon import Blocks, Constants, barrier, gl, gluon, tma_load, warpgroup_mma, warpgroup_mma_wait
 from trinorm.runtime.plan.record import Plan, Tensors
@@ -33,21 +33,24 @@ class Formula(Constants):
 
 
 def weight_gradients(plan: Plan, z: Tensor, upstream: Tensor, packed: Packed, options: Options) -> Tensors:
-    """Returns their shares."""
+    """Returns their shares, by the caller's names."""
     (count, hidden, width), biases = packed.maps.shape, packed.map_biases
     grid = (hidden // 64, min(max(plan.facts.sm_count // (hidden // 64), 1), ceil_div(len(z), 256)))
-    shares = new_shares(plan, packed, grid[1], "maps", "map_biases", "down")
+    maps, map_biases, down = new_shares(plan, grid[1], packed.maps, biases, packed.down)
     plan.launch(
         transition_weight_gradients_kernel,
         grid,
         *(Blocks(z, (64, width)), Blocks(upstream, (64, width)), packed.maps, packed.down),
         packed.norm if biases is None else biases,
-        *(shares["maps"], shares["down"], shares.get("map_biases", shares["maps"])),
+        *(maps, down, map_biases),
         rows=len(z),
         S=Formula(count, hidden, width, options.activation == "relu", biases is not None),
         num_warps=4,
         maxnreg=168,
     )
+    shares = {"down_weight": down}
+    for index, name in enumerate(map_names(gated=count == 2)):
+        shares |= {f"{name}_weight": maps[:, index], f"{name}_bias": map_biases[:, index]}
     return shares
 
 
