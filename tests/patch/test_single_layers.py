@@ -138,6 +138,44 @@ def test_outputs_gradients_and_dtypes(family, device, monkeypatch):
     assert served(report) and not report.fell_back, report.summary()
 
 
+@pytest.mark.parametrize(
+    "family", [boltz_trunk, boltz_1_trunk, boltz_tokens, boltz_atoms, openfold3_trunk, openfold3_tokens]
+)
+def test_a_fraction_in_the_mask_drops_its_key(family, device):
+    patched, module, inputs, report = built(family, device)
+    inputs["mask"][..., 1::2] = 0.5
+    with torch.no_grad():
+        assert_same(patched(**inputs), module(**inputs))
+    assert served(report) and not report.fell_back
+
+
+@pytest.mark.filterwarnings("ignore:.*CUDA is not available")
+@pytest.mark.parametrize("family", [openfold3_trunk, openfold3_tokens, openfold3_atoms])
+def test_openfold_3s_high_precision_attention_is_never_narrowed(family, device):
+    patched, module, inputs, report = built(family, device)
+    inputs["use_high_precision_attention"] = True
+    with torch.no_grad():
+        assert_same(patched(**inputs), module(**inputs))
+        assert not report.fell_back
+        with torch.autocast(device.type, torch.bfloat16):
+            assert_same(patched(**inputs), module(**inputs), 2e-2)
+    assert "fp32 attention" in str(report.fell_back)
+
+
+def test_lora_in_the_adaptive_norm_of_a_bf16_atom_layer(device):
+    peft = load("peft")
+    patched, module, inputs, report = built(boltz_atoms, device)
+    inputs = {name: value.bfloat16() if torch.is_tensor(value) else value for name, value in inputs.items()}
+    # Boltz's own makes windows by a product with an fp32 matrix.
+    inputs["to_keys"] = lambda rows: rows.view(2, 3, 4, -1).repeat(1, 1, 2, 1)
+    for each in (patched, module):
+        torch.manual_seed(2)
+        peft.get_peft_model(each.bfloat16(), peft.LoraConfig(target_modules=["s_scale"], init_lora_weights=False))
+    with torch.no_grad():
+        assert_same(patched(**inputs), module(**inputs), 5e-2)
+    assert served(report) and not report.fell_back
+
+
 def test_precision_reaches_the_layers(device):
     patched, module, inputs, _ = built(boltz_tokens, device, precision="bfloat16")
     with torch.no_grad():

@@ -33,6 +33,13 @@ def test_padding_gives_the_models_own_values(family, pair, z, mask):
         assert_same(patched(z, mask), module(z, mask))
 
 
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_fraction_in_the_mask_drops_its_key(family, pair, z, mask):
+    patched, module = pair(family())
+    with torch.no_grad(), ours("triangle_attention"):
+        assert_same(patched(z, mask.clamp_min(0.5)), module(z, mask.clamp_min(0.5)))
+
+
 def test_openfold_3s_ending_node(pair, z, mask):
     patched, module = pair(openfold3_attention())
     inputs = z.transpose(-2, -3), mask.mT, True

@@ -124,6 +124,20 @@ class Update(nn.Module):
         return y if scale is None else y * scale
 
 
+class FeedForward(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.LayerNorm(16)
+        self.gate, self.up, self.down = (nn.Linear(*sizes, bias=False) for sizes in ((16, 32), (16, 32), (32, 16)))
+
+    def activate(self, gate):
+        return F.silu(gate)
+
+    def forward(self, x):
+        z = self.norm(x)
+        return self.down(self.activate(self.gate(z)) * self.up(z))
+
+
 class Block(nn.Module):
     def __init__(self):
         super().__init__()

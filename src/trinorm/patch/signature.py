@@ -31,6 +31,7 @@ class Signature(NamedTuple):
     chunks: tuple[str, ...]
     kernels: tuple[KernelFlag, ...]
     takes_any_keyword: bool
+    declared: tuple[Any, ...]  # the function that has the defaults, and those as they were
 
     @classmethod
     def of(cls, method: str, function: Any, shown: Any, inputs: int, kernels: Iterable[KernelFlag]) -> "Signature":
@@ -52,7 +53,12 @@ class Signature(NamedTuple):
             chunks,
             tuple(flags.values()),
             any(each.kind is each.VAR_KEYWORD for each in parameters),
+            (inner := inspect.unwrap(shown), inner.__defaults__, dict(inner.__kwdefaults__ or {})),
         )
+
+    def is_outdated(self) -> bool:
+        function, positional, keyword_only = self.declared
+        return function.__defaults__ is not positional or (function.__kwdefaults__ or {}) != keyword_only
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any] | None:
         """Every argument by name, in one order. None if there are too many, or one comes twice."""

@@ -56,10 +56,11 @@ class Search:
         if not shapes.keys() <= calls.keys():
             raise Unfit("it does not call each of its layers")
         self.norms = {path: shapes[path][0] for path in calls if len(shapes.get(path, ())) == 1}
-        normalized = calls[next(iter(self.norms))][1].flatten()
+        # In any order, since some read it transposed.
+        normalized = calls[next(iter(self.norms))][1].flatten().msort()
         linears = {path: shape for path, shape in shapes.items() if len(shape) == 2}
         self.readers = {
-            path: each for path, each in linears.items() if torch.equal(calls[path][0].flatten(), normalized)
+            path: each for path, each in linears.items() if torch.equal(calls[path][0].flatten().msort(), normalized)
         }
         if len(self.readers) != len(linears) - 1:
             raise Unfit("its linear maps do not all read its normalized input, but for the last")

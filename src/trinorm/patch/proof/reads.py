@@ -10,6 +10,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
+from torch.autograd.function import FunctionCtx
 
 from trinorm.patch import state
 from trinorm.patch.proof.guards import ABSENT, Guards
@@ -128,7 +129,7 @@ class Reads:
             self._refuse(_REFUSED[home])
         elif home.startswith("triton."):
             self._refuse("launches a kernel of its own")
-        elif home == "torch.autograd.function" and code.co_name == "apply" and self._needs_gradient:
+        elif self._needs_gradient and code.co_name in ("forward", "setup_context") and _takes_context(frame):
             self._refuse("has a backward pass of its own")
         elif state.is_detour(code) or (_is_library(home) and not _is_torchs_layer(home, code)):
             self._entered[id(code)] = code
@@ -245,6 +246,10 @@ def _is_library(module_name: str) -> bool:
 
 def _is_torchs_layer(module_name: str, code: types.CodeType) -> bool:
     return module_name.startswith("torch.nn.modules.") and code.co_name == "forward"
+
+
+def _takes_context(frame: types.FrameType) -> bool:
+    return any(issubclass(type(value), FunctionCtx) for value in frame.f_locals.values())
 
 
 def _is_followed(value: Any) -> bool:

@@ -43,10 +43,14 @@ def trace(recipe: "Recipe", module: nn.Module, form: Form) -> Trace:
             twin = twin_in(form, recipe, module, like, _ONE_CHUNK)
             tensors = {name: blank(*each[:3]) for name, each in form.blanks.items()}
             given = recipe.probed(twin, {**form.arguments, **tensors})
+            for name in (name for name, value in given.items() if isinstance(value, type)):
+                raise Unfit(f"it is given {name}, whose effect is unknown")
             watch = Watch(recipe.terms(twin, given), form.device, recipe.called(given), is_own=True, reads=reads)
             watch.needs_gradient, weights = form.needs_gradient, list(weights_of(recipe, twin))
             with watch.over([*tensors_in(given), *weights]):
                 result = call_own(twin, recipe.signature, given)
+            if recipe.signature.is_outdated():
+                raise Unfit("a default of its arguments has changed since patch")
     except Unfit as unfit:
         return Trace("", [], reads, unfit)
     facts = (
