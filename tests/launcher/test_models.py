@@ -99,8 +99,11 @@ from models import *
 
 def work(model=None):
     model = model or Model()
-    model(), model()
+    # With more rows it would start OpenMP's threads itself, even without the launcher.
+    y = model(X[:1]) + model(X[:1])
     assert all(is_patched(model))
+    if multiprocessing.parent_process():
+        (y.sum() + torch.ones(1 << 20).sum()).backward()
 
 if __name__ == "__main__":
     work(inherited := Model())
@@ -111,7 +114,8 @@ if __name__ == "__main__":
         ("fork", lambda: work() or os._exit(0), ()),
     ]:
         (child := multiprocessing.get_context(method).Process(target=target, args=given)).start()
-        child.join()
+        child.join(60)
+        child.kill()
         assert child.exitcode == 0
     # As Lightning does, this leaves a rank running. It ends once this process has begun to.
     program = "import job, sys; job.work(); print(flush=True); sys.stdin.read()"
@@ -150,8 +154,8 @@ def test_if_patching_fails_the_job_runs_unpatched_with_one_warning(launch):
 
 
 def test_child_processes_are_patched_and_each_call_is_counted_once_in_one_summary(launch):
-    # In a forked child, autograd refuses to run where it has seen a GPU, and OpenMP hangs where it has had threads.
-    launch.environment |= {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+    # In a fork, OpenMP hangs if the parent had its threads, and beside a GPU autograd refuses if the parent ran it.
+    launch.environment["OMP_NUM_THREADS"] = "2"
     _, errors = launch(launch.write("job.py", WITH_CHILDREN))
     fused, fell_back, lost = launch.closing_lines(errors)
     processes, calls, norms = 5, 2, 3

@@ -1,13 +1,14 @@
 """What the folding tools get as they start."""
 
 import importlib.util
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 from support.folding import load
 
-from trinorm.launcher import protenix_norm
+from trinorm.launcher import protenix_norm, truncated_normal
 from trinorm.launcher.truncated_normal import TruncatedNormal
 
 THE_TOOLS_WEIGHTS = """
@@ -60,9 +61,18 @@ def drawn(distribution, *args, **kwargs):
 def test_the_quick_draws_are_scipys_and_leave_its_random_state(truncnorm, call, monkeypatch):
     expected, following = drawn(truncnorm, **call, size=100_000)
     monkeypatch.setattr(truncnorm, "rvs", pytest.fail)
+    monkeypatch.setattr(truncated_normal, "_AT_ONCE", 30_000)
     values, next_number = drawn(TruncatedNormal(truncnorm), **call, size=100_000)
     np.testing.assert_allclose(values, expected, rtol=0, atol=1e-13, strict=True)
-    assert next_number == following
+    assert next_number == following and np.array_equal(values.astype("f4"), expected.astype("f4"))
+
+
+def test_even_draws_that_lie_between_two_floats_round_as_scipys(truncnorm, monkeypatch):
+    floats = np.linspace(-1.9, 1.9, 1000, dtype="f4")
+    shares = truncnorm.cdf(floats + np.spacing(floats).astype("f8") / 2, -2, 2)
+    monkeypatch.setattr(truncnorm, "_random_state", mock.Mock(random=lambda size: shares))
+    values = TruncatedNormal(truncnorm).rvs(a=-2, b=2, size=1000)
+    assert np.array_equal(values.astype("f4"), truncnorm.ppf(shares, -2, 2).astype("f4"))
 
 
 @pytest.mark.parametrize(

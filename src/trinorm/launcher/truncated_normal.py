@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 import torch
 
-# Between bounds that lie this near to zero, and on both sides of it, the formula is within 1e-13 of scipy's.
-_FARTHEST_BOUND = 3
+# Between bounds that lie this near to zero, and on both sides of it, the formula is this near to scipy's.
+_FARTHEST_BOUND, _ERROR = 3, 1e-13
+_AT_ONCE = 1 << 21
 
 
 class TruncatedNormal:
@@ -35,7 +36,7 @@ class TruncatedNormal:
     def rvs(self, *args: Any, **kwargs: Any) -> Any:
         if args or not _is_covered(**kwargs):
             return self._scipys.rvs(*args, **kwargs)
-        return _drawn(self._scipys.random_state, **kwargs)
+        return _drawn(self._scipys, **kwargs)
 
 
 def _are_numbers(*values: Any) -> bool:
@@ -48,10 +49,16 @@ def _is_covered(a: Any = None, b: Any = None, loc: Any = 0, scale: Any = 1, size
     return bool(-_FARTHEST_BOUND <= a < 0 < b <= _FARTHEST_BOUND and scale > 0 and size > 0)
 
 
-def _drawn(generator: Any, *, a: float, b: float, size: int, loc: float = 0, scale: float = 1) -> np.ndarray[Any, Any]:
+def _drawn(scipys: Any, *, a: float, b: float, size: int, loc: float = 0, scale: float = 1) -> np.ndarray[Any, Any]:
     low, high = (math.erfc(-bound / math.sqrt(2)) / 2 for bound in (a, b))
-    values: np.ndarray[Any, Any] = generator.uniform(low, high, size)
-    # Torch's is spread over the cores. It writes into the array.
-    shared = torch.from_numpy(values)
-    torch.special.ndtri(shared, out=shared).mul_(scale).add_(loc)
+    values, margin = np.empty(size), _ERROR * (scale + abs(loc))
+    for start in range(0, size, _AT_ONCE):
+        part = values[start : start + _AT_ONCE]
+        shares = scipys.random_state.random(len(part))
+        # Torch spreads the work over the cores. It writes into the array.
+        shared = torch.from_numpy(part).copy_(torch.from_numpy(shares)).mul_(high - low).add_(low)
+        torch.special.ndtri(shared, out=shared).mul_(scale).add_(loc)
+        # The few that fp32 could round either way are left to scipy.
+        if len(doubtful := np.flatnonzero(((shared - margin).float() != (shared + margin).float()).numpy())):
+            part[doubtful] = scipys.ppf(shares[doubtful], a, b, loc, scale)
     return values
