@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from trinorm.patch.call import Inputs
+from trinorm.patch.layers.alignment import AlignmentLayer
+from trinorm.patch.layers.msa_block import MsaBlock
 from trinorm.patch.layers.pair_block import COLUMNS, ROWS, TRIANGLES, PairBlock, Steps, shared_along
 from trinorm.patch.layers.single_layer import Length, SingleLayer, adaptive, under, with_tokens
 from trinorm.patch.models.model import Model
@@ -40,15 +42,6 @@ def _triangles(steps: Steps, z: Tensor, mask: Any, rate: float, kept: Any = _kep
 
 def _pairs(block: Any, steps: Steps, given: Inputs, z: Tensor, mask: Any, kept: Any = _kept) -> Tensor:
     return steps.add("transition_z", _triangles(steps, z, mask, block.dropout if block.training else 0, kept), None)
-
-
-def _boltz_1_msa(block: Any, steps: Steps, given: Inputs, z: Tensor, mask: Any) -> tuple[Tensor, Tensor]:
-    m, rate = given["m"], block.msa_dropout if block.training else 0
-    scale = (_noise(steps, m, COLUMNS) >= rate) / (1 - rate)
-    m = m + scale * block.pair_weighted_averaging(m, given["z"], mask, given["chunk_heads_pwa"])
-    m = m + block.msa_transition(m, given["chunk_size_transition_msa"])
-    z = z + block.outer_product_mean(m, given["msa_mask"], given["chunk_size_outer_product"])
-    return steps.add("z_transition", _triangles(steps, z, mask, block.z_dropout if block.training else 0), None), m
 
 
 def _boltz_1(block: Any, steps: Steps, given: Inputs, z: Tensor, mask: Any) -> tuple[Tensor, Tensor]:
@@ -97,14 +90,65 @@ _BLOCKS = (
     _PAIRS,
     _BOLTZ_2,
     _BOLTZ_2._replace(forward=_boltz_1),
-    _PAIRS._replace(
-        inputs={"z": "pair", "m": "msa", "token_mask": "pair_mask", "msa_mask": "msa_mask"},
-        forward=_boltz_1_msa,
-        steps=(*TRIANGLES, "z_transition"),
-        results={"outer_product_mean": lambda m, given: given["z"]},
-    ),
     _PAIRS._replace(name="BoltzGen", forward=_boltzgen_pairs),
     _BOLTZ_2._replace(name="BoltzGen", forward=_boltzgen),
+)
+
+
+# MSA layers
+
+
+def _exchange(block: Any, steps: Any, given: Inputs, z: Tensor, mask: Any, kept: Any = _kept) -> tuple[Tensor, Tensor]:
+    scale = kept(_noise(steps, given["m"], COLUMNS), block.msa_dropout if block.training else 0)
+    m = steps.update_alignment(given["m"], z, mask, given["chunk_heads_pwa"], scale=scale)
+    return steps.update_pairs(m, z, given["msa_mask"], given["chunk_size_outer_product"]), m
+
+
+def _boltz_1_msa(block: Any, steps: Steps, given: Inputs, z: Tensor, mask: Any) -> tuple[Tensor, Tensor]:
+    z, m = _exchange(block, steps, given, z, mask)
+    return steps.add("z_transition", _triangles(steps, z, mask, block.z_dropout if block.training else 0), None), m
+
+
+def _boltz_2_msa(block: Any, steps: Steps, given: Inputs, z: Tensor, mask: Any, kept: Any = _kept) -> Any:
+    z, m = _exchange(block, steps, given, z, mask, kept)
+    flags = {name: given[name] for name in ("use_kernels", "use_flash_attn") if name in given}
+    return block.pairformer_layer(z, mask, given["chunk_size_tri_attn"], **flags), m
+
+
+def _boltzgen_msa(block: Any, steps: Steps, given: Inputs, z: Tensor, mask: Any) -> Any:
+    return _boltz_2_msa(block, steps, given, z, mask, _kept_by_boltzgen)
+
+
+_MSA = _PAIRS._replace(inputs={"z": "pair", "m": "msa", "token_mask": "pair_mask", "msa_mask": "msa_mask"}, steps=())
+_MSA_LAYERS = (
+    AlignmentLayer(
+        "Boltz",
+        ("m", "mask"),
+        {"norm": "norm", "proj_a": "left", "proj_b": "right", "proj_o": "out"},
+        lambda module: {},
+        counts_in_steps=64,
+    ),
+    AlignmentLayer(
+        "Boltz",
+        ("m", "z", "mask"),
+        {
+            "norm_m": "norm",
+            "proj_m": "value",
+            "proj_g": "gate",
+            "norm_z": "pair_norm",
+            "proj_z": "pair",
+            "proj_o": "out",
+        },
+        lambda module: {"mask_penalty": float(module.inf)},
+    ),
+    *(
+        MsaBlock(pairs, "outer_product_mean", "pair_weighted_averaging", "msa_transition")
+        for pairs in (
+            _MSA._replace(forward=_boltz_1_msa, steps=(*TRIANGLES, "z_transition")),
+            _MSA._replace(forward=_boltz_2_msa),
+            _MSA._replace(name="BoltzGen", forward=_boltzgen_msa),
+        )
+    ),
 )
 
 
@@ -223,7 +267,7 @@ _LAYERS = (
 )
 
 MODEL = Model(
-    tuple(each.recogniser() for each in (*_BLOCKS, *_LAYERS)),
+    tuple(each.recogniser() for each in (*_BLOCKS, *_MSA_LAYERS, *_LAYERS)),
     (
         *(KernelFlag(name, cuequivariance=True) for name in ("use_kernels", "use_cuequiv_mul", "use_cuequiv_attn")),
         KernelFlag("conditioning_cache", None),

@@ -2,9 +2,12 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from trinorm.patch.call import Inputs
+from trinorm.patch.layers.alignment import AlignmentLayer
+from trinorm.patch.layers.msa_block import MsaBlock
 from trinorm.patch.layers.pair_block import COLUMNS, ROWS, TRIANGLES, UPDATES, PairBlock, Steps
 from trinorm.patch.models.model import Model
 
@@ -40,7 +43,52 @@ _BLOCKS = (
     PairBlock("ESMFold2", {"pair_states": "pair", "pair_attention_mask": "pair_mask"}, _esmfold_2, UPDATES),
 )
 
+
+def _esmfold_2_msa(block: Any, steps: Any, given: Inputs, z: Tensor, mask: Any) -> tuple[Tensor, Tensor]:
+    m = given["msa_states"]
+    z = steps.update_pairs(m, z, given["msa_attention_mask"])
+    if block.updates_msa:
+        m = steps.update_alignment(m, z, mask)
+    return m, _esmfold_2(block, steps, given, z, mask)
+
+
+_MSA_LAYERS = (
+    AlignmentLayer(
+        "ESMFold2",
+        ("msa_states", "msa_attention_mask"),
+        {"norm": "norm", "input_proj": "left right", "output_proj": "out"},
+        lambda module: {"divide_bias": True},
+        tokens_first=True,
+    ),
+    AlignmentLayer(
+        "ESMFold2",
+        ("msa_states", "pair_states", "pair_attention_mask"),
+        {
+            **{"norm_single": "norm", "v_proj": "value", "gate_proj": "gate", "o_proj": "out"},
+            **{"bias_norm": "pair_norm", "bias_proj": "pair"},
+        },
+        lambda module: {},
+        tokens_first=True,
+        mask_dtype=torch.bool,
+        operations=("invert", "masked_fill"),
+    ),
+    MsaBlock(
+        PairBlock(
+            "ESMFold2",
+            {
+                **{"msa_states": "msa", "pair_states": "pair"},
+                **{"msa_attention_mask": "msa_mask", "pair_attention_mask": "pair_mask"},
+            },
+            _esmfold_2_msa,
+            UPDATES,
+        ),
+        "outer_product_mean",
+        "msa_pair_weighted_averaging",
+        "msa_transition",
+    ),
+)
+
 MODEL = Model(
-    tuple(each.recogniser() for each in _BLOCKS),
+    tuple(each.recogniser() for each in (*_BLOCKS, *_MSA_LAYERS)),
     heavy_layers=("EsmFoldSelfAttention", "EsmFold2DiffusionLayer"),
 )

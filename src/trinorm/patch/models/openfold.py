@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from trinorm.patch.call import Declined, Inputs
+from trinorm.patch.layers.alignment import AlignmentLayer
+from trinorm.patch.layers.msa_block import MsaBlock
 from trinorm.patch.layers.pair_block import ATTENTIONS, ROWS, TRIANGLES, UPDATES, PairBlock, Steps
 from trinorm.patch.layers.single_layer import (
     SingleLayer,
@@ -60,6 +62,62 @@ _PAIRS = PairBlock(
     dropouts=("ps_dropout_row_layer",),
 )
 _BLOCKS = (_PAIRS, _PAIRS._replace(inputs={"t": "pair", "mask": "pair_mask"}, forward=_templates))
+
+
+# MSA layers
+
+
+def _msa(block: Any, steps: Any, given: Inputs, z: Tensor, mask: Any) -> tuple[Tensor, Tensor]:
+    m, msa_mask, chunk_size, inplace = given["m"], given["msa_mask"], given["chunk_size"], bool(given["inplace_safe"])
+    if block.opm_first:
+        z = steps.update_pairs(m, z, msa_mask, chunk_size, inplace=inplace)
+    if not block.skip_msa_update:
+        scale, kept = steps.drawn_by(block.msa_dropout_layer, m, ROWS), msa_mask if given["_mask_trans"] else None
+        m = steps.update_alignment(m, z, mask, chunk_size, scale=scale, transition_mask=kept, inplace=inplace)
+        if not block.opm_first:
+            z = steps.update_pairs(m, z, msa_mask, chunk_size, inplace=inplace)
+    flags = {name: given[name] for name in given if name.startswith("use_") or name in _PAIR_STACKS_FLAGS}
+    attention_chunk = chunk_size if given["_attn_chunk_size"] is None else given["_attn_chunk_size"]
+    return m, block.pair_stack(z=z, pair_mask=mask, _attn_chunk_size=attention_chunk, **flags)
+
+
+def _offloads(given: Inputs, needs_gradient: bool) -> Declined | None:
+    return Declined("it is asked to offload its inputs") if given["_offload_inference"] else None
+
+
+_PAIR_STACKS_FLAGS = ("chunk_size", "inplace_safe", "_mask_trans")
+# Protenix's is the same.
+_OUTER_PRODUCT = AlignmentLayer(
+    "OpenFold",
+    ("m", "mask"),
+    {"layer_norm": "norm", "linear_1": "left", "linear_2": "right", "linear_out": "out"},
+    lambda module: {"count_offset": float(module.eps), "min_count": 0, "divide_bias": True},
+)
+_MSA_LAYERS = (
+    _OUTER_PRODUCT,
+    AlignmentLayer(
+        "OpenFold 3",
+        ("m", "z", "mask"),
+        {
+            **{"layer_norm_m": "norm", "linear_v": "value", "linear_g": "gate", "linear_o": "out"},
+            **{"layer_norm_z": "pair_norm", "linear_z": "pair"},
+        },
+        lambda module: {"mask_penalty": float(module.inf)},
+    ),
+    MsaBlock(
+        PairBlock(
+            "OpenFold 3",
+            {"m": "msa", "z": "pair", "msa_mask": "msa_mask", "pair_mask": "pair_mask"},
+            _msa,
+            (),
+            dropouts=("msa_dropout_layer",),
+            objection=_offloads,
+        ),
+        "outer_product_mean",
+        "msa_att_row",
+        "msa_transition",
+    ),
+)
 
 
 # Attention with a pair bias, and diffusion layers
@@ -179,7 +237,7 @@ _ATOMS = _LAYER._replace(
 )
 
 MODEL = Model(
-    tuple(each.recogniser() for each in (*_BLOCKS, _ATTENTION, _LAYER, _ATOMS)),
+    tuple(each.recogniser() for each in (*_BLOCKS, *_MSA_LAYERS, _ATTENTION, _LAYER, _ATOMS)),
     (
         KernelFlag("use_cueq_triangle_kernels", cuequivariance=True, in_place="ignored"),
         KernelFlag("use_cuequivariance_multiplicative_update", cuequivariance=True, in_place="new tensor"),
@@ -188,6 +246,7 @@ MODEL = Model(
         KernelFlag("use_triton_triangle_kernels"),
         KernelFlag("use_memory_efficient_kernel"),
         KernelFlag("use_lma"),
+        KernelFlag("use_softmax_kernel"),
         KernelFlag("ckpt_chunk_size", None),
     ),
     heavy_layers=("OuterProductMean", "PairWeightedAveraging", "AttentionPairBias", "DiffusionTransformerBlock"),

@@ -7,6 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from trinorm.patch.call import Inputs
+from trinorm.patch.layers.alignment import AlignmentLayer
+from trinorm.patch.layers.linear_maps import NEEDS_GRADIENT
+from trinorm.patch.layers.msa_block import MsaBlock
 from trinorm.patch.layers.pair_block import ROWS, TRIANGLES, PairBlock, Steps, shared_along
 from trinorm.patch.layers.single_layer import (
     SingleLayer,
@@ -51,6 +54,55 @@ def _pairformer(block: Any, steps: Steps, given: Inputs, z: Tensor, mask: Any) -
 
 BLOCK = PairBlock(
     "Protenix", {"s": "single", "z": "pair", "pair_mask": "pair_mask"}, _pairformer, (*TRIANGLES, "pair_transition")
+)
+
+
+# MSA layers. Its outer product mean is OpenFold's.
+
+
+def _msa_stack(stack: Any, steps: Any, given: Inputs, z: Tensor, mask: Any) -> Any:
+    """As in evaluation. In training it pads and checkpoints, which the proof refuses, so its children run singly."""
+    return steps.update_alignment(given["m"], z, None, inplace=True)
+
+
+def _msa(block: Any, steps: Any, given: Inputs, z: Tensor, mask: Any) -> tuple[Tensor | None, Tensor]:
+    z = steps.update_pairs(given["m"], z, None, given["chunk_size"])
+    m = None if block.is_last_block else block.msa_stack(given["m"], z)
+    flags = {name: given[name] for name in given if name not in ("m", "z", "pair_mask")}
+    return m, block.pair_stack(s=None, z=z, pair_mask=mask, **flags)[1]
+
+
+_MSA_LAYERS = (
+    AlignmentLayer(
+        "Protenix",
+        ("m", "z"),
+        {
+            **{"layernorm_m": "norm", "linear_no_bias_mv": "value", "linear_no_bias_mg": "gate"},
+            **{"layernorm_z": "pair_norm", "linear_no_bias_z": "pair", "linear_no_bias_out": "out"},
+        },
+        lambda module: {},
+    ),
+    MsaBlock(
+        PairBlock(
+            "Protenix",
+            {"m": "msa", "z": "pair"},
+            _msa_stack,
+            (),
+            objection=lambda given, needs_gradient: NEEDS_GRADIENT if needs_gradient else None,
+        ),
+        average="msa_pair_weighted_averaging",
+        transition="transition_m",
+    ),
+    MsaBlock(
+        PairBlock(
+            "Protenix",
+            {"m": "msa", "z": "pair", "pair_mask": "pair_mask"},
+            _msa,
+            (),
+            results={"pair_stack": lambda z, given: (None, z)},
+        ),
+        "outer_product_mean_msa",
+    ),
 )
 
 
@@ -141,7 +193,7 @@ def _layer_norm(self: Any, input: Tensor) -> Tensor:
 
 
 MODEL = Model(
-    tuple(each.recogniser() for each in (BLOCK, _ATTENTION, _LAYER, _ATOMS)),
+    tuple(each.recogniser() for each in (BLOCK, *_MSA_LAYERS, _ATTENTION, _LAYER, _ATOMS)),
     (
         KernelFlag("triangle_multiplicative", "torch", "cuequivariance", in_place="new tensor"),
         KernelFlag("triangle_attention", "torch", "cuequivariance"),
