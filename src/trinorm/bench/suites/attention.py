@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -27,10 +27,33 @@ _BOLTZ = {"norm": "layer_norm", "pair": "linear"} | {
 }
 
 
-def _mask(length: int, draw: Draw, scattered: bool) -> Tensor:
+def _ramp(bias: Tensor) -> Tensor:
+    """From -1 at the first key to 1 at the last."""
+    return torch.linspace(-1, 1, bias.shape[-1], device=bias.device)
+
+
+def _late_key(bias: Tensor) -> Tensor:
+    """Picks one key of the second half, and for neighbouring queries ones that are far apart."""
+    query, key = (torch.arange(size, device=bias.device) for size in bias.shape[-2:])
+    return key == len(key) - 1 - query[:, None] * 67 % (len(key) // 2)
+
+
+# From an ordinary q and bias to those that give logits like a trained model's, of up to ±200.
+PATTERNS: dict[str, Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]] = {
+    "logits × 30": lambda q, bias: (q * 30, bias),
+    "offset of 150": lambda q, bias: (q, bias + 150),
+    "rising by 400": lambda q, bias: (q, (bias + 200 * _ramp(bias)).to(bias.dtype)),
+    "one late key": lambda q, bias: (q, bias + 200 * _late_key(bias)),
+    "bias swings by 55": lambda q, bias: (q, (bias + 27.5 * (9 * _ramp(bias)).sin()).to(bias.dtype)),
+}
+
+
+def _mask(length: int, draw: Draw, kind: str = "padding") -> Tensor:
     """One token in a hundred is padding, which leaves no whole tile of keys to skip at these lengths."""
-    if scattered:
+    if kind == "scattered":
         return draw.integers(16, 1, length, length) > 0
+    if kind == "leading":
+        return (torch.arange(length, device=draw.device) >= length // 8).repeat(1, length, 1)
     is_token = torch.arange(length, device=draw.device) < length - length // 100
     return (is_token[:, None] & is_token)[None]
 
@@ -51,23 +74,41 @@ def _step(forward: Callable[..., Tensor], tensors: Named, upstream: Tensor | Non
     return call
 
 
+class _Core(NamedTuple):
+    length: int
+    training: bool = False
+    dtype: torch.dtype = torch.bfloat16
+    wide_bias: bool = False
+    mask_kind: str = "padding"
+    pattern: str | None = None
+    portable: bool = False
+
+    @property
+    def case(self) -> Case:
+        kind = "core, training" if self.training else "core"
+        notes = ["tf32" * (self.dtype == torch.float32), "fp32 bias" * self.wide_bias, self.pattern]
+        shown = [note for note in (*notes, f"{self.mask_kind} mask" * (self.mask_kind != "padding")) if note]
+        name = ", ".join([f"{kind} N={self.length}", *shown])
+        return Case(name, lambda device: _core(device, *self), point=None if shown else (kind, self.length))
+
+
 def _core(
     device: torch.device,
     length: int,
     training: bool,
     dtype: torch.dtype,
-    scattered: bool,
-    deviation: float,
+    wide_bias: bool,
+    mask_kind: str,
+    pattern: str | None,
     portable: bool,
 ) -> Contest:
     draw, shape = Draw(device), (1, length, _HEADS, length, _HEAD_SIZE)
     tensors = {name: draw.normal(*shape, dtype=dtype) for name in "qkv"}
-    tensors["q"] *= deviation
-    tensors["bias"] = draw.normal(1, 1, _HEADS, length, length, dtype=dtype)
-    mask, upstream = (
-        _mask(length, draw, scattered)[:, :, None, None],
-        draw.normal(*shape, dtype=dtype) if training else None,
-    )
+    tensors["bias"] = draw.normal(1, 1, _HEADS, length, length, dtype=torch.float32 if wide_bias else dtype)
+    if pattern:
+        tensors["q"], tensors["bias"] = PATTERNS[pattern](tensors["q"], tensors["bias"])
+    mask = _mask(length, draw, mask_kind)[:, :, None, None]
+    upstream = draw.normal(*shape, dtype=dtype) if training else None
     # Libraries differ in the rows that are padding, so those are not judged and pass no gradient back.
     has_keys = mask.flatten(2).any(2)[0]
     rows = sampled_lines(int(has_keys.sum()), device, seed=1)
@@ -98,11 +139,20 @@ def _core(
             lambda: {"y": F.scaled_dot_product_attention(q, k, v, bias)[None]}
         )
 
+    def bioir() -> Call:
+        """It takes the heads after the positions, and the number of keys in place of a mask."""
+        from bionemo_ir._torch.attention_backend.triangle_attention.heuristic import HeuristicTriangleAttention
+
+        q, k, v = (tensors[name].transpose(2, 3).flatten(3) for name in "qkv")
+        biases = [mask[:, :1].sum(-1, dtype=torch.int32).view(1, 1).repeat(1, length), tensors["bias"][0]]
+        attend = HeuristicTriangleAttention(0, _HEADS, _HEAD_SIZE).forward
+        return lambda: {"y": attend(q, k, v, biases=biases).reshape(1, length, length, _HEADS, -1).transpose(2, 3)}
+
     names = ["trinorm", *[PORTABLE] * portable, "cuEquivariance" if device.type == "cuda" else "eager"]
     contenders = {name: partial(contender, name) for name in names}
-    has_cudnn = not (training or scattered) and dtype == torch.bfloat16
+    is_plain = not training and mask_kind == "padding" and tensors["bias"].dtype == torch.bfloat16
     return Contest(
-        {**contenders, **({"cuDNN": cudnn} if has_cudnn else {})},
+        {**contenders, **({"cuDNN": cudnn, "BioIR": bioir} if is_plain else {})},
         lambda got: {
             name: relative_error(got[name] if name == "bias" else got[name][:, rows], exact[name]) for name in exact
         },
@@ -136,13 +186,14 @@ def _exact_module(tensors: Named, mask: Tensor, upstream: Tensor | None, rows: T
     return {"y": y, **{name: leaf.grad for name, leaf in leaves.items()}}  # type: ignore[misc]
 
 
-def _module(device: torch.device, length: int, training: bool, node: str, low_memory: bool) -> Contest:
+def _module(device: torch.device, length: int, training: bool, node: str, low_memory: bool, gain: int) -> Contest:
     draw = Draw(device)
     tensors = {
         f"{name}_weight": draw.normal(_HEADS if name == "pair" else _WIDTH, _WIDTH) / _WIDTH**0.5 for name in _BOLTZ
     }
+    tensors["query_weight"] *= gain
     tensors |= {"norm_weight": 1 + 0.1 * draw.normal(_WIDTH), "norm_bias": 0.1 * draw.normal(_WIDTH)}
-    tensors["x"], mask = draw.normal(1, length, length, _WIDTH), _mask(length, draw, False)
+    tensors["x"], mask = draw.normal(1, length, length, _WIDTH), _mask(length, draw)
     upstream = (draw.normal(*tensors["x"].shape) * mask[..., None]).bfloat16() if training else None
     rows = sampled_lines(int(mask[0, 0].sum()), device, seed=1)
 
@@ -184,50 +235,39 @@ def _module(device: torch.device, length: int, training: bool, node: str, low_me
         **({_LOW_MEMORY: partial(ours, "low")} if low_memory else {}),
     }
     return Contest(
-        {name: partial(contender, each) for name, each in {**forwards, "cuEquivariance": boltz}.items()}, errors, 3e-2
+        {name: partial(contender, each) for name, each in {**forwards, "cuEquivariance": boltz}.items()},
+        errors,
+        # Rounding q and k to bf16 shifts large logits by tenths, in any library.
+        3e-2 if gain == 1 else 1e-1,
     )
 
 
-def _core_case(
-    length: int,
-    training: bool = False,
-    *,
-    dtype: torch.dtype = torch.bfloat16,
-    scattered: bool = False,
-    deviation: float = 1,
-    portable: bool = False,
-) -> Case:
-    kind = "core, training" if training else "core"
-    notes = {"tf32": dtype == torch.float32, "scattered mask": scattered, f"logits × {deviation}": deviation != 1}
-    name = ", ".join([f"{kind} N={length}", *filter(notes.get, notes)])
-    point = None if any(notes.values()) else (kind, length)
-    return Case(
-        name, lambda device: _core(device, length, training, dtype, scattered, deviation, portable), point=point
-    )
-
-
-def _module_case(length: int, training: bool, node: str = "starting", low_memory: bool = False) -> Case:
-    name = f"module{', training' * training} N={length}, {node}"
-    return Case(
-        name, lambda device: _module(device, length, training, node, low_memory), pair_tensor=4 * _WIDTH * length**2
-    )
+def _module_case(length: int, training: bool, node: str = "starting", low_memory: bool = False, gain: int = 1) -> Case:
+    name = f"module{', training' * training} N={length}, {node}{f', logits × {gain}' * (gain != 1)}"
+    build = partial(_module, length=length, training=training, node=node, low_memory=low_memory, gain=gain)
+    return Case(name, build, pair_tensor=4 * _WIDTH * length**2)
 
 
 def _cases(scale: Scale) -> Iterator[Case]:
     if scale != "full":
         length = 12 if scale == "tiny" else 384
-        yield from (_core_case(length, training) for training in (False, True))
+        yield from (_Core(length, training).case for training in (False, True))
+        yield _Core(length, pattern="logits × 30").case
         yield from (_module_case(length, training, "ending") for training in (False, True))
         return
     for training, lengths in ((False, (384, 650, 768, 1001, 1024, 2048)), (True, (384, 768, 1001, 1024))):
-        yield from (_core_case(length, training, portable=length == 1024) for length in lengths)
-        yield _core_case(1024, training, scattered=True)
-        yield _core_case(768, training, deviation=30)
-    yield _core_case(768, dtype=torch.float32)
+        yield from (_Core(length, training, portable=length == 1024).case for length in lengths)
+        yield _Core(1024, training, wide_bias=True, portable=True).case
+        yield from (_Core(1024, training, mask_kind=kind, portable=True).case for kind in ("scattered", "leading"))
+        # Where one key has all the weight, the logits' gradients are zero, and have no relative error to judge.
+        patterns = [pattern for pattern in PATTERNS if not training or pattern != "one late key"]
+        yield from (_Core(1024, training, pattern=pattern, portable=True).case for pattern in patterns)
+    yield _Core(768, dtype=torch.float32).case
     for training in (False, True):
         for length in (384, 1024):
             yield _module_case(length, training, "starting", low_memory=length == 1024)
             yield _module_case(length, training, "ending")
+    yield _module_case(1024, False, gain=30)
 
 
 SUITE = Suite("Triangle attention", _cases, partial(error_beside, "cuEquivariance"))
