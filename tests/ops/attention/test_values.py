@@ -1,11 +1,18 @@
 """Results and gradients on the kernels, with the inputs that broke other libraries."""
 
+import contextlib
+import math
+from functools import partial
+
 import pytest
 import torch
+from support.accuracy import relative_error
 from support.attention import check_attention, on_kernels, plain_attention, random_attention, with_gradients
 from torch.utils.checkpoint import checkpoint
 
 import trinorm
+from trinorm.bench.suites.attention import PATTERNS
+from trinorm.compat import DS4Sci_EvoformerAttention
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 
@@ -45,6 +52,101 @@ def test_logits_in_the_hundreds(device, rows, dtype, shift):
     tensors = random_attention((rows, 1), 20, 40, 16, device, dtype)
     tensors["bias"] = tensors["bias"] * (2 if shift else 100) + shift
     check_attention(tensors)
+
+
+@pytest.mark.parametrize("pattern", PATTERNS)
+def test_the_logits_of_trained_models_take_one_pass(device, rows, pattern):
+    """Eager bf16 rounds such logits by whole numbers, so its error would allow anything."""
+    tensors = random_attention((rows, 1), 9, 200, 16, device, torch.bfloat16)
+    tensors["q"], tensors["bias"] = PATTERNS[pattern](tensors["q"], tensors["bias"])
+    mask = torch.arange(200, device=device) >= 130 * (torch.arange(rows, device=device) % 2).view(-1, 1, 1, 1)
+    with on_kernels() as records:
+        ours = with_gradients(partial(trinorm.biased_attention, mask=mask), tensors)
+    assert sum(launch.name.startswith("attention") for launch, _ in records) == 1
+    for name, exact in with_gradients(partial(plain_attention, mask=mask), tensors, torch.float64).items():
+        # Beside a dominant key, the gradients of the logits are differences of nearly equal terms of about one.
+        noise = 0 if name in ("y", "v") else 2e-3 * exact.numel() ** 0.5 * tensors["q"].std()
+        assert ours[name].double().dist(exact) < 5e-3 * exact.norm() + noise, name
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize(("shift", "size"), [(54, 1e15), (-54, 1e-23), (54, 1e35), (-54, 1e-35)])
+@pytest.mark.parametrize("first", [0, 79])
+def test_huge_or_tiny_values_under_a_large_bias(device, rows, dtype, shift, size, first):
+    q, k, v, bias = random_attention((rows, 1), 5, 80, 16, device, dtype).values()
+    q, v, bias[..., first:] = q / 4, v * size, shift
+    with on_kernels():
+        y = trinorm.biased_attention(q, k, v, bias)
+    exact = plain_attention(q.double(), k.double(), v.double(), bias)
+    assert relative_error(y, exact) < (4e-3 if dtype == torch.bfloat16 else 1e-5)
+
+
+def test_the_largest_weight_is_not_rounded(device, rows):
+    """Rounding the result and the other weights gives 1.2 times the former's error. Rounding it too gives 1.35."""
+    tensors = random_attention((rows, 1), 64, 256, 32, device, torch.bfloat16)
+    with on_kernels():
+        y = trinorm.biased_attention(**tensors)
+    exact = plain_attention(*(each.double() for each in tensors.values()))
+    assert relative_error(y, exact) < 1.28 * relative_error(exact.bfloat16(), exact)
+
+
+@pytest.mark.parametrize("backend", ["auto", "torch"])
+@pytest.mark.parametrize(
+    ("dtype", "bias_dtype", "hidden"),
+    [
+        (torch.bfloat16, torch.bfloat16, torch.finfo(torch.bfloat16).min),
+        (torch.bfloat16, torch.bfloat16, -torch.inf),
+        (torch.bfloat16, torch.float32, torch.finfo(torch.float32).min),
+        (torch.float16, torch.float32, torch.finfo(torch.float32).max),
+        (torch.float32, torch.float32, torch.finfo(torch.float32).min),
+        (torch.float32, torch.float32, -torch.inf),
+    ],
+)
+def test_only_kept_keys_get_weight_whatever_their_bias(device, rows, dtype, bias_dtype, hidden, backend, monkeypatch):
+    monkeypatch.setenv("TRINORM_BACKEND", backend)
+    tensors = random_attention((rows, 1), 4, 72, 16, device, dtype)
+    mask = (torch.rand(rows, 1, 1, 72, device=device) > 0.3) & (torch.arange(72, device=device) % 2 == 1)
+    tensors["bias"] = tensors["bias"].to(bias_dtype)
+    tensors["bias"][..., 1::2] = hidden
+    upstream = torch.randn(rows, 1, 4, 16, device=device).to(dtype)
+    with on_kernels() if backend == "auto" else contextlib.nullcontext():
+        ours = with_gradients(partial(trinorm.biased_attention, mask=mask), tensors, upstream=upstream)
+
+    def evenly(q, k, v, bias):
+        """Such a bias absorbs the products. Their gradients remain, unless it is infinite."""
+        logits = q @ k.mT / 4 + bias.nan_to_num(neginf=0)
+        logits = (logits - logits.detach()) * math.isfinite(hidden)
+        return logits.masked_fill(~mask, -torch.inf).softmax(-1) @ v
+
+    for name, exact in with_gradients(evenly, tensors, torch.float64, upstream).items():
+        assert ours[name].double().dist(exact) <= 4 * max(torch.finfo(dtype).eps, 1e-6) * exact.norm(), name
+    assert not any(ours[name].masked_select(~mask.mT).any() for name in "kv")
+
+
+@pytest.mark.parametrize("backend", ["auto", "torch"])
+@pytest.mark.parametrize("hidden", [torch.finfo(torch.float32).min, -torch.inf])
+@pytest.mark.parametrize("is_key_bias", [False, True])
+def test_a_second_bias_of_minus_infinity_is_a_mask(device, hidden, is_key_bias, backend, monkeypatch):
+    monkeypatch.setenv("TRINORM_BACKEND", backend)
+    q, k, v = (torch.randn(1, 2, 6, 1, 8, device=device, requires_grad=True) for _ in range(3))
+    key_bias, pair_bias = torch.zeros(1, 2, 1, 1, 6, device=device), torch.zeros(1, 1, 1, 6, 6, device=device)
+    key_bias[..., 4:] = -torch.inf
+    (key_bias if is_key_bias else pair_bias)[..., :4] = hidden
+    with on_kernels() if backend == "auto" else contextlib.nullcontext():
+        y = DS4Sci_EvoformerAttention(q, k, v, [key_bias, pair_bias])
+    kept = 6 if is_key_bias and hidden == -torch.inf else 4
+    expected = v[:, :, :kept].mean(2, keepdim=True).expand_as(y)
+    torch.testing.assert_close(y, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(each.sum(), v) for each in (y, expected)))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_rows_that_share_an_fp32_bias_keep_their_own_masks(device, dtype, monkeypatch):
+    monkeypatch.setenv("TRINORM_BACKEND", "triton")
+    tensors = random_attention((9, 1), 33, 70, 8, device, dtype)
+    tensors["bias"] = tensors["bias"].float()
+    lengths = torch.tensor([70, 3, 0, 70, 66, 70, 0, 0, 5], device=device).view(9, 1, 1, 1)
+    check_attention(tensors, torch.arange(70, device=device) < lengths)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

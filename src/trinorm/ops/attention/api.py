@@ -30,7 +30,7 @@ def biased_attention(
     Args:
         bias: broadcasts to `[..., H, Q, K]`.
         mask: broadcasts to `[..., 1, 1, K]`. True or nonzero keeps a key. Where none is kept, the result is the mean
-            of `v`, and only `v` gets a gradient.
+            of `v`, and only `v` gets a gradient. Where the bias is -inf at all kept keys, it is the mean over those.
         scale: by default `1 / sqrt(D)`.
         precision: the products' arithmetic: "ieee", "tf32", "bfloat16" or "float16". By default autocast's dtype,
             else `q`'s, where float32 follows PyTorch's TF32 setting. The bias is never rounded.

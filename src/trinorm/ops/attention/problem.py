@@ -7,7 +7,6 @@ from torch import Tensor
 
 from trinorm.runtime.sizes import next_power_of_two
 
-LOG2E = 1.4426950408889634
 # Vectors with an entry for each key or query are padded to a multiple of this, so that no kernel needs a mask for them.
 PADDING = 128
 WIDEST_HEAD = 128
@@ -18,8 +17,10 @@ MANY_ROWS = 8
 class Keys(NamedTuple):
     """A mask, as the kernels read it."""
 
-    bias: Tensor  # [batch, row, padded keys]: what is added to each key's logits in base 2. Padding has -inf
-    spans: Tensor  # [batch, row, 2]: how many leading keys have a bias of zero, and the end of the kept ones
+    bias: Tensor  # [batch, row, padded keys]: what is added to each key's logits. Padding has -inf
+    # [batch, row, 4]: the start and the stop of the first run of keys with a bias of zero, which need no mask; and the
+    # end and the number of the kept keys
+    spans: Tensor
     is_binary: bool  # whether the bias holds only 0 and -inf
 
 
@@ -31,6 +32,11 @@ class Key:
     head_size: int  # padded
     wide_bias: bool
     few_queries: bool  # up to 32, as in windows over atoms
+
+    @property
+    def is_narrow(self) -> bool:
+        """Whether a head takes at most 64 bytes. The exponentials and the bias then cost more than the products."""
+        return self.head_size <= 32 and self.arithmetic in ("bfloat16", "float16")
 
 
 class Problem(NamedTuple):
@@ -47,6 +53,11 @@ class Problem(NamedTuple):
         return max(16, next_power_of_two(self.q.shape[4]))
 
     @property
+    def statistics_shape(self) -> tuple[int, ...]:
+        """For each query: its largest logit, whose weight is one, and the sum of its weights."""
+        return (*self.q.shape[:3], 2, self.q.shape[3])
+
+    @property
     def key(self) -> Key:
         return Key(self.arithmetic, self.padded_head_size, self.bias.itemsize > 2, self.q.shape[3] <= 32)
 
@@ -56,7 +67,7 @@ class Upstream(NamedTuple):
 
     gradient: Tensor  # as an operand
     vectors: Tensor  # [batch, row, head, 2, padded queries]: the logarithm of the sum of weights, and gradient · output
-    spread: Tensor  # [batch, row, head, channel]: what each value gets from the queries that have no key
+    spread: Tensor  # [batch, row, head, channel]: what each value in the mean gets from queries without weights
 
 
 def has_aligned_rows(bias: Tensor) -> bool:

@@ -6,7 +6,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from trinorm.ops.attention.problem import LOG2E
 from trinorm.ops.layers import product_dtype, without_autocast
 from trinorm.runtime.plan.record import Tensors
 
@@ -28,16 +27,20 @@ def logits_of(
     return logits + mask.to(wide) if is_additive else logits.masked_fill(mask == 0, -math.inf)
 
 
-def weighted_values(logits: Tensor, v: Tensor) -> Tensor:
-    has_no_key = (logits == -math.inf).all(-1, keepdim=True)
-    return logits.masked_fill(has_no_key, 0).softmax(-1) @ v.to(logits.dtype)
+def weighted_values(logits: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+    """Where the logits are all -inf, it is the mean of the kept keys' values. If no key is kept, it is that of all."""
+    even = logits.new_zeros(())
+    if mask is not None:
+        is_masked = torch.atleast_1d(mask == 0)
+        even = torch.where(is_masked & ~is_masked.all(-1, keepdim=True), -math.inf, even)
+    return torch.where((logits == -math.inf).all(-1, keepdim=True), even, logits).softmax(-1) @ v.to(logits.dtype)
 
 
 def statistics_of(logits: Tensor) -> Tensor:
     """What the forward kernels leave for the backward ones."""
-    logits = logits.float() * LOG2E
+    logits = logits.float()
     top = torch.nn.functional.pad(logits, (0, 1), value=torch.finfo(torch.float32).min).amax(-1)
-    return torch.stack([top, (logits - top[..., None]).exp2().sum(-1)], -2)
+    return torch.stack([top, (logits - top[..., None]).exp().sum(-1)], -2)
 
 
 def _logits_and_values(inputs: Tensors, options: Options) -> tuple[Tensor, Tensor]:
@@ -46,8 +49,10 @@ def _logits_and_values(inputs: Tensors, options: Options) -> tuple[Tensor, Tenso
 
 
 def reference(inputs: Tensors, options: Options) -> Tensors:
+    mask = inputs["mask"]
+    kept = mask != -math.inf if options.additive_mask and mask is not None else mask
     with without_autocast(inputs["q"].device):
-        return {"y": weighted_values(*_logits_and_values(inputs, options)).to(options.out_dtype).contiguous()}
+        return {"y": weighted_values(*_logits_and_values(inputs, options), kept).to(options.out_dtype).contiguous()}
 
 
 def keep(inputs: Tensors, options: Options) -> Tensors:

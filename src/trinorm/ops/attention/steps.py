@@ -1,16 +1,23 @@
 """The launches of attention, for any plan that has a `Problem`. A Hopper plan gets portable kernels where it must."""
 
-import importlib
-from typing import Any
+from collections.abc import Callable
+from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from trinorm.ops.attention.problem import MANY_ROWS, Problem
+from trinorm.ops.attention.problem import MANY_ROWS, Problem, Upstream
 from trinorm.ops.attention.triton.copy import with_aligned_rows
-from trinorm.ops.attention.triton.forward import repair
 from trinorm.ops.attention.triton.upstream import read_upstream
 from trinorm.runtime.plan.record import Plan
+
+
+class Kernels(NamedTuple):
+    """One back end's launches."""
+
+    forward: Callable[[Plan, Problem, Tensor, Tensor | None], None]
+    keys_backward: Callable[[Plan, Problem, Upstream, Tensor, Tensor], None]
+    queries_backward: Callable[[Plan, Problem, Upstream, Tensor], None]
+    bias_backward: Callable[[Plan, Problem, Upstream], Tensor]
 
 
 def hopper_obstacle(problem: Problem) -> str | None:
@@ -35,19 +42,9 @@ def require_own_kernels(plan: Plan, problem: Problem) -> None:
 
 
 def attend(plan: Plan, problem: Problem, out: Tensor, statistics: Tensor | None) -> None:
-    """`statistics` is fp32 of `statistics_shape`, for a backward pass."""
-    backend = _backend(plan, problem, out)
-    problem = problem._replace(bias=_quick_to_read(plan, problem.bias, problem))
-    if backend == "hopper":
-        statistics = plan.new(statistics_shape(out), torch.float32) if statistics is None else statistics
-        _kernel(backend, "forward")(plan, problem, out, statistics)
-        repair(plan, problem, out, statistics)
-    else:
-        _kernel(backend, "forward")(plan, problem, out, statistics)
-
-
-def statistics_shape(q: Tensor) -> tuple[int, ...]:
-    return (*q.shape[:3], 2, q.shape[3])
+    """`statistics` is fp32 of the problem's `statistics_shape`, for a backward pass."""
+    kernels = _kernels(plan, problem, out)
+    kernels.forward(plan, problem._replace(bias=_quick_to_read(plan, problem.bias, problem)), out, statistics)
 
 
 def attend_backward(
@@ -65,16 +62,16 @@ def attend_backward(
     `kept` are the output and its statistics. Its `gradient` is first written to `operand`. That may be
     the same tensor, and dq too.
     """
-    (dq, dk, dv), backend = gradients, _backend(plan, problem, operand, *gradients)
+    (dq, dk, dv), kernels = gradients, _kernels(plan, problem, operand, *gradients)
     upstream = read_upstream(plan, problem, *kept, gradient, operand)
     if dk is not None and dv is not None:
         transposed = problem._replace(bias=_quick_to_read(plan, problem.bias[..., : dk.shape[3]].mT, problem))
-        _kernel(backend, "keys_backward")(plan, transposed, upstream, dk, dv)
+        kernels.keys_backward(plan, transposed, upstream, dk, dv)
     if dq is not None or wants_bias:
         problem = problem._replace(bias=_quick_to_read(plan, problem.bias, problem))
-    shares = _kernel(backend, "bias_backward")(plan, problem, upstream) if wants_bias else None
+    shares = kernels.bias_backward(plan, problem, upstream) if wants_bias else None
     if dq is not None:
-        _kernel(backend, "queries_backward")(plan, problem, upstream, dq)
+        kernels.queries_backward(plan, problem, upstream, dq)
     return shares
 
 
@@ -87,14 +84,20 @@ def _is_broadcast(bias: Tensor) -> bool:
     return any(size > 1 and step == 0 for size, step in zip(bias.shape[1:], bias.stride()[1:], strict=True))
 
 
-def _backend(plan: Plan, problem: Problem, *others: Tensor | None) -> str:
+def _kernels(plan: Plan, problem: Problem, *others: Tensor | None) -> Kernels:
     fits = hopper_obstacle(problem) is None and all(each is None or _is_aligned(each) for each in others)
-    return plan.backend if fits else "triton"
-
-
-def _kernel(backend: str, name: str) -> Any:
-    """Both back ends have a module and a function of this name. Gluon is imported only where it is used."""
-    return getattr(importlib.import_module(f"{__package__}.{backend}.{name}"), name)
+    if plan.backend == "hopper" and fits:
+        # Older Tritons have no Gluon.
+        from trinorm.ops.attention.hopper.bias_backward import bias_backward
+        from trinorm.ops.attention.hopper.forward import forward
+        from trinorm.ops.attention.hopper.keys_backward import keys_backward
+        from trinorm.ops.attention.hopper.queries_backward import queries_backward
+    else:
+        from trinorm.ops.attention.triton.bias_backward import bias_backward
+        from trinorm.ops.attention.triton.forward import forward
+        from trinorm.ops.attention.triton.keys_backward import keys_backward
+        from trinorm.ops.attention.triton.queries_backward import queries_backward
+    return Kernels(forward, keys_backward, queries_backward, bias_backward)
 
 
 def _is_aligned(tensor: Tensor) -> bool:

@@ -45,7 +45,7 @@ class Context(NamedTuple):
 
 
 def plain_core(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, mask: Tensor | None) -> Tensor:
-    return weighted_values(logits_of(q, k, bias, mask, q.shape[-1] ** -0.5), v).to(v.dtype)
+    return weighted_values(logits_of(q, k, bias, mask, q.shape[-1] ** -0.5), v, mask).to(v.dtype)
 
 
 def fused_core(options: Options) -> Core:

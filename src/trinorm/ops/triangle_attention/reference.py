@@ -41,18 +41,18 @@ def normalized(inputs: Tensors, options: Options) -> Tensor:
 
 
 def _logits(z: Tensor, inputs: Tensors, options: Options) -> Any:
-    """A function from some rows to their logits and values."""
+    """A function from some rows to their logits, values and mask."""
     bias, mask = inputs["bias"], inputs["mask"]
     bias = linear(z, inputs, "pair").movedim(-1, -3) if bias is None else bias.to(z.dtype)
     bias = bias.mT if options.transpose_bias else bias
     mask = mask.mT if options.ending and mask is not None else mask
 
-    def of_rows(rows: slice) -> tuple[Tensor, Tensor]:
+    def of_rows(rows: slice) -> tuple[Tensor, Tensor, Tensor | None]:
         q, k, v = (
             split_heads(linear(z[..., rows, :, :], inputs, name), options.heads) for name in ("query", "key", "value")
         )
         kept = None if mask is None else mask[..., rows, None, None, :]
-        return logits_of(q, k, bias.unsqueeze(-4), kept, 1 / math.sqrt(q.shape[-1])), v
+        return logits_of(q, k, bias.unsqueeze(-4), kept, 1 / math.sqrt(q.shape[-1])), v, kept
 
     return of_rows
 

@@ -7,8 +7,7 @@ from torch import Tensor
 from trinorm.blocks.hopper.layouts import CHANNELS, PLAIN, ROWS, as_matrix, new_buffers
 from trinorm.blocks.hopper.linear import new_sum
 from trinorm.blocks.hopper.ring import new_ring
-from trinorm.blocks.triton.softmax import LOG2E
-from trinorm.ops.attention.hopper.sweep import read_vector, release_after_loads, start_products, to_logits
+from trinorm.ops.attention.hopper.sweep import exponential, read_vector, release_after_loads, start_products, to_logits
 from trinorm.ops.attention.problem import Key, Problem, Upstream
 from trinorm.ops.attention.triton.bias_backward import new_shares
 from trinorm.runtime.device import DeviceFacts
@@ -52,7 +51,7 @@ def bias_backward(plan: Plan, problem: Problem, upstream: Upstream) -> Tensor:
         Blocks(problem.keys.bias, (1, 1, 64)),
         *(problem.bias, problem.keys.spans, shares),
         bias_strides=problem.bias.stride()[:3],
-        scale=problem.scale * LOG2E.value,
+        scale=problem.scale,
         S=Slots(config.rows, min(6, (plan.facts.shared_memory - 8192) // (config.rows * row_bytes))),
     )
     return shares
@@ -113,7 +112,7 @@ def add_rows(bias, memory, end_row, scale, MASKED: gl.constexpr, WORKER: gl.cons
             logits = to_logits(warpgroup_mma_wait(1, deps=[products]), bias, scale)
             if MASKED:
                 logits += read_vector(key_biases, line, S.count * S.rows, 64)
-            weights = gl.exp2(logits - logarithm)
+            weights = exponential(logits - logarithm)
             total = gl.fma(weights, warpgroup_mma_wait(0, deps=[d_weights]) - expected, total)
             if offset + 1 < S.rows:
                 products, d_weights = start_row(lefts, rights, line + 1, WORKER)
@@ -131,7 +130,7 @@ def bias_worker(more, memory, place, end_row, WORKER: gl.constexpr, S: gl.conste
     key = start + gl.arange(0, 64, layout=CHANNELS)[None, :]
     inside = (query < queries) & (key < keys)
     Bias += batch.to(gl.int64) * bias_strides[0] + head.to(gl.int64) * bias_strides[1] + query * bias_strides[2]
-    bias = gl.load(Bias + key, inside, 0.0).to(gl.float32) * LOG2E
+    bias = gl.load(Bias + key, inside, 0.0).to(gl.float32)
     if is_plain:
         total = add_rows(bias, memory, end_row, scale, False, WORKER, S)
     else:
@@ -142,14 +141,19 @@ def bias_worker(more, memory, place, end_row, WORKER: gl.constexpr, S: gl.conste
 
 @gluon.jit
 def survey(Spans, rows, start, stop):
-    """Whether no row masks a key before `stop`, and the end of the rows that keep one from `start` on."""
+    """Whether no row masks a key from `start` to `stop`, and the end of the rows that keep one from `start` on.
+
+    A row without keys needs no mask: the logarithms of its sums are infinite.
+    """
     LAYOUT: gl.constexpr = gl.BlockedLayout([4], [32], [4], [0])
-    plain, end = gl.full([512], stop, gl.int32, LAYOUT), gl.zeros([512], gl.int32, LAYOUT)
+    masks, end_row = gl.zeros([512], gl.int32, LAYOUT), gl.zeros([512], gl.int32, LAYOUT)
     for first in range(0, rows, 512):
         row = first + gl.arange(0, 512, layout=LAYOUT)
-        plain = gl.minimum(plain, gl.load(Spans + 2 * row, row < rows, stop))
-        end = gl.where(gl.load(Spans + 2 * row + 1, row < rows, 0) > start, row + 1, end)
-    return gl.min(plain, 0) >= stop, gl.max(end, 0)
+        Span, inside = Spans + 4 * row, row < rows
+        end = gl.load(Span + 2, inside, 0)
+        is_cut = (gl.load(Span, inside, 0) > start) | (gl.load(Span + 1, inside, 0) < stop)
+        masks, end_row = gl.where(is_cut & (end > 0), 1, masks), gl.where(end > start, row + 1, end_row)
+    return gl.max(masks, 0) == 0, gl.max(end_row, 0)
 
 
 @gluon.jit
@@ -161,7 +165,7 @@ def bias_backward_hopper_kernel(
     memory, place = buffers + (new_buffers(KeyBias, LINES), new_ring(S.count, 2)), locate(Q, K)
     # Columns past the last key are never stored, so they need no mask.
     stop = gl.minimum(place[3] + 64, K.shape[3])
-    is_plain, end_row = survey(Spans + 2 * place[0].to(gl.int64) * Q.shape[1], Q.shape[1], place[3], stop)
+    is_plain, end_row = survey(Spans + 4 * place[0].to(gl.int64) * Q.shape[1], Q.shape[1], place[3], stop)
     more = (Q, K, Bias, Shares, bias_strides, scale, is_plain)
     gl.warp_specialize(
         [

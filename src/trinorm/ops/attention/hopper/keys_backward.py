@@ -1,13 +1,15 @@
 """The gradients of k and v on Hopper. Blocks of logits are `[key, query]`, so a mask only picks the results to keep."""
 
+from typing import Any
+
 from torch import Tensor
 
 from trinorm.blocks.hopper.layouts import indices
-from trinorm.blocks.triton.softmax import LOG2E
 from trinorm.ops.attention.hopper.sweep import (
     Config,
     count_steps,
     drop_held,
+    exponential,
     finished,
     fitting,
     launch_sweep,
@@ -47,7 +49,11 @@ def keys_backward(plan: Plan, problem: Problem, upstream: Upstream, dk: Tensor, 
     config, key_bias = configure(plan, TUNABLE, problem.key), problem.keys.bias
     vectors = Blocks(upstream.vectors, (1, 1, 1, 2, config.step))
     tensors = ([problem.k, problem.v], [problem.q, upstream.gradient], vectors, key_bias, upstream.spread, dk, dv)
-    sizes = {"padded_keys": key_bias.shape[2], "dk_strides": store_strides(dk), "dv_strides": store_strides(dv)}
+    sizes: dict[str, Any] = {
+        "padded_keys": key_bias.shape[2],
+        "dk_strides": store_strides(dk),
+        "dv_strides": store_strides(dv),
+    }
     launch_sweep(plan, keys_backward_hopper_kernel, problem, config, *tensors, holds_keys=True, **sizes)
 
 
@@ -58,11 +64,11 @@ def add_queries(given, sums, ring, MASKED: gl.constexpr, WORKER: gl.constexpr, S
     VECTORS: gl.constexpr = S.slots * S.rows * 2
     products = start_products(held[0], swept_block(swept, ring, 0, 0, S))
     d_weights = start_products(held[1], swept_block(swept, ring, 0, 1, S))
-    bias, started = read_bias(biases, ring, WORKER, S) * LOG2E, ()
+    bias, started = read_bias(biases, ring, WORKER, S), ()
     for row in gl.static_range(S.rows):
         logarithm = read_vector(vectors, (ring.slot * S.rows + row) * 2, VECTORS, S.step)
         logits = to_logits(warpgroup_mma_wait(2 if row > 0 else 1, deps=[products]), bias, scale)
-        weights = gl.exp2(logits - logarithm)
+        weights = exponential(logits - logarithm)
         q, gradient = swept_block(swept, ring, row, 0, S), swept_block(swept, ring, row, 1, S)
         dv = warpgroup_mma(left_of(gradient, weights), gradient, sums[2 * row], is_async=True)
         expected = read_vector(vectors, (ring.slot * S.rows + row) * 2 + 1, VECTORS, S.step)
@@ -77,7 +83,7 @@ def add_queries(given, sums, ring, MASKED: gl.constexpr, WORKER: gl.constexpr, S
 
 @gluon.jit
 def keys_worker(tensors, memory, tiles, more, WORKER: gl.constexpr, S: gl.constexpr):
-    K = tensors[0][0]
+    K, Spans = tensors[0][0], tensors[4]
     KeyBias, Spread, DK, DV, padded_keys, dk_strides, dv_strides, scale = more
     held, swept, biases, vectors, held_ring, ring = memory
     held_ring, ring = held_ring.for_consumer(), ring.for_consumer()
@@ -92,13 +98,15 @@ def keys_worker(tensors, memory, tiles, more, WORKER: gl.constexpr, S: gl.conste
         key, ends = place[3] + WORKER * 64 + indices(sums[0], 0), ()
         for row in gl.static_range(S.rows):
             has_row = place[1] + row < K.shape[1]
-            Row = KeyBias + (place[0].to(gl.int64) * K.shape[1] + place[1] + row) * padded_keys
+            number = place[0].to(gl.int64) * K.shape[1] + place[1] + row
             spread = gl.load(Spread + line_number(place, row, K) * PADDED_D + indices(sums[0], 1), has_row)
-            ends += ((gl.load(Row + key, has_row & (key < padded_keys)), spread),)
+            key_bias = gl.load(KeyBias + number * padded_keys + key, has_row & (key < padded_keys))
+            ends += ((key_bias, spread, gl.load(Spans + 4 * number + 3, has_row)),)
         for row in gl.static_range(S.rows):
             is_kept = (ends[row][0] == 0)[:, None]
-            dv = gl.where(is_kept, sums[2 * row], 0.0) + ends[row][1][None, :]
-            dk = gl.where(is_kept, sums[2 * row + 1] * (scale / LOG2E), 0.0)
+            is_in_mean = is_kept | (ends[row][2] == 0)
+            dv = gl.where(is_kept, sums[2 * row], 0.0) + gl.where(is_in_mean, ends[row][1][None, :], 0.0)
+            dk = gl.where(is_kept, sums[2 * row + 1] * scale, 0.0)
             store_block(DV, dv_strides, place, row, key, dv, K, S)
             store_block(DK, dk_strides, place, row, key, dk, K, S)
 

@@ -1,21 +1,23 @@
 """The gradient of q on Hopper."""
 
+from typing import Any
+
 from torch import Tensor
 
 from trinorm.blocks.hopper.layouts import product_layout
-from trinorm.blocks.triton.softmax import LOG2E
 from trinorm.ops.attention.hopper.sweep import (
     Config,
     count_steps,
     drop_held,
+    exponential,
     finished,
     fitting,
     launch_sweep,
     left_of,
     line_number,
     locate,
+    masked,
     read_bias,
-    row_bias,
     run,
     start_products,
     store_block,
@@ -46,7 +48,7 @@ def queries_backward(plan: Plan, problem: Problem, upstream: Upstream, dq: Tenso
     config = configure(plan, TUNABLE, problem.key)
     key_bias = Blocks(problem.keys.bias, (1, 4, config.step))
     tensors = ([problem.q, upstream.gradient], [problem.k, problem.v], key_bias, upstream.vectors, dq)
-    sizes = {"padded_queries": upstream.vectors.shape[4], "dq_strides": store_strides(dq)}
+    sizes: dict[str, Any] = {"padded_queries": upstream.vectors.shape[4], "dq_strides": store_strides(dq)}
     launch_sweep(plan, queries_backward_hopper_kernel, problem, config, *tensors, **sizes)
 
 
@@ -58,9 +60,8 @@ def add_keys(given, dq, ring, MASKED: gl.constexpr, WORKER: gl.constexpr, S: gl.
     bias, started = read_bias(biases, ring, WORKER, S), ()
     for row in gl.static_range(S.rows):
         logarithm, expected = columns[row]
-        addend = row_bias(bias, vectors, ring, row, MASKED, S)
-        logits = to_logits(warpgroup_mma_wait(2 if row > 0 else 1, deps=[products]), addend, scale)
-        weights = gl.exp2(logits - logarithm)
+        logits = to_logits(warpgroup_mma_wait(2 if row > 0 else 1, deps=[products]), bias, scale)
+        weights = exponential(masked(logits, vectors, ring, row, MASKED, S) - logarithm)
         excess = warpgroup_mma_wait(1 if row > 0 else 0, deps=[d_weights]) - expected
         k = swept_block(swept, ring, row, 0, S)
         d_logits = left_of(k, weights * excess)
@@ -89,7 +90,7 @@ def queries_worker(tensors, memory, tiles, more, WORKER: gl.constexpr, S: gl.con
         dq, ring = sweep(add_keys, given, zeros(S.rows, Q), ring, steps, WORKER, S)
         held_ring = drop_held(held_ring, S)
         for row in gl.static_range(S.rows):
-            store_block(DQ, dq_strides, place, row, query, dq[row] * (scale / LOG2E), Q, S)
+            store_block(DQ, dq_strides, place, row, query, dq[row] * scale, Q, S)
 
 
 @gluon.jit(do_not_specialize=["tiles"])

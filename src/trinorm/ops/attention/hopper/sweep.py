@@ -1,7 +1,8 @@
 """What the Hopper kernels share that hold some positions and sweep over the others: queries over keys, or the reverse.
 
-A tile is a few rows of one head, by 64 held positions for each worker. Its rows share each block of the bias and its
-workers each block of the swept tensors, since L2 could not deliver either for one alone. One warp loads them all.
+A tile is a few rows of one head, by a few blocks of 64 held positions. Its rows share each block of the bias and its
+blocks each block of the swept tensors, since L2 could not deliver either for one alone. One warp loads them all. A
+worker takes one block, in all of the rows or in one.
 """
 
 import math
@@ -40,10 +41,24 @@ class Config:
     step: int  # swept positions
     in_registers: bool  # whether the held blocks are, or stay in shared memory
 
+    @property
+    def blocks(self) -> int:
+        return self.workers
+
+
+@dataclass(frozen=True)
+class RowConfig(Config):
+    """Each worker takes one row."""
+
+    @property
+    def blocks(self) -> int:
+        return self.workers // self.rows
+
 
 @dataclass(frozen=True)
 class Sweep(Constants):
     workers: int
+    blocks: int
     rows: int
     step: int
     in_registers: bool
@@ -54,8 +69,8 @@ class Sweep(Constants):
 
 def slots(config: Config, key: Key, facts: DeviceFacts, held: int) -> int:
     """As many as fit beside `held` tensors."""
-    own = held * config.workers * config.rows * 64 * key.head_size * 2 * (1 if config.in_registers else 2)
-    step = config.rows * (4 * key.head_size + 8) + config.workers * 64 * (4 if key.wide_bias else 2)
+    own = held * config.blocks * config.rows * 64 * key.head_size * 2 * (1 if config.in_registers else 2)
+    step = config.rows * (4 * key.head_size + 8) + config.blocks * 64 * (4 if key.wide_bias else 2)
     return min(256 // config.step, (facts.shared_memory - own - 12288) // (config.step * step))
 
 
@@ -68,10 +83,10 @@ def launch_sweep(
     vectors: Blocks, *pointers: Tensor, holds_keys: bool = False, **settings: Any,
 ) -> None:  # fmt: skip
     batch, rows, heads, length, head_size = held[0].shape
-    across, programs = ceil_div(length, 64 * config.workers), plan.facts.sm_count
+    across, programs = ceil_div(length, 64 * config.blocks), plan.facts.sm_count
     tiles = batch * heads * ceil_div(rows, config.rows) * across
     # Where a row's last tile has idle workers and is quicker, each program must get its share of such tiles.
-    while ceil_div(length, 64) % config.workers and math.gcd(programs, across) > 1:
+    while ceil_div(length, 64) % config.blocks and math.gcd(programs, across) > 1:
         programs -= 1
     ring = slots(config, problem.key, plan.facts, len(held))
     plan.launch(
@@ -84,8 +99,8 @@ def launch_sweep(
         problem.keys.spans,
         *pointers,
         tiles=tiles,
-        scale=problem.scale * LOG2E.value,
-        S=Sweep(**vars(config), slots=ring, head_size=head_size, holds_keys=holds_keys),
+        scale=problem.scale,
+        S=Sweep(**vars(config), blocks=config.blocks, slots=ring, head_size=head_size, holds_keys=holds_keys),
         **settings,
     )
 
@@ -94,28 +109,29 @@ def launch_sweep(
 def locate(tile, Held, S: gl.constexpr):
     """A tile's batch, first row, head and first position."""
     tile, heads = tile.to(gl.uint32), Held.shape[2].to(gl.uint32)
-    blocks, groups = gl.cdiv(Held.shape[3], 64 * S.workers).to(gl.uint32), gl.cdiv(Held.shape[1], S.rows).to(gl.uint32)
+    blocks, groups = gl.cdiv(Held.shape[3], 64 * S.blocks).to(gl.uint32), gl.cdiv(Held.shape[1], S.rows).to(gl.uint32)
     group = tile // blocks
     plane = group // groups
-    row, first = (group - plane * groups) * S.rows, (tile - group * blocks) * (64 * S.workers)
+    row, first = (group - plane * groups) * S.rows, (tile - group * blocks) * (64 * S.blocks)
     return (plane // heads).to(gl.int32), row.to(gl.int32), (plane % heads).to(gl.int32), first.to(gl.int32)
 
 
 @gluon.jit
 def count_steps(tensors, place, S: gl.constexpr, WORKER: gl.constexpr = 0):
-    """A worker's steps that have no masked key, which come first; all of its steps; and those of the whole tile."""
+    """The range of a worker's steps that have no masked key; the number of all its steps; and that of the tile's."""
     Held, Swept, Spans = tensors[0][0], tensors[1][0], tensors[4]
     rows, length = Swept.shape[1], Swept.shape[3]
-    plain, end = length + S.step, 0
+    begin, stop, end = 0, length + S.step, 0
     for row in gl.static_range(S.rows):
-        Span = Spans + 2 * (place[0].to(gl.int64) * rows + gl.minimum(place[1] + row, rows - 1))
-        plain, end = gl.minimum(plain, gl.load(Span)), gl.maximum(end, gl.load(Span + 1))
+        Span = Spans + 4 * (place[0].to(gl.int64) * rows + gl.minimum(place[1] + row, rows - 1))
+        begin, stop = gl.maximum(begin, gl.load(Span)), gl.minimum(stop, gl.load(Span + 1))
+        end = gl.maximum(end, gl.load(Span + 2))
     if S.holds_keys:
         steps, held = gl.where(place[3] < end, gl.cdiv(length, S.step), 0), end
     else:
         steps, held = gl.cdiv(end, S.step), Held.shape[3]
-    own = gl.where(place[3] + 64 * WORKER < held, steps, 0)
-    return gl.minimum(plain // S.step, own), own, steps
+    own = gl.where(place[3] + 64 * (WORKER % S.blocks) < held, steps, 0)
+    return (gl.cdiv(begin, S.step), gl.minimum(stop // S.step, own)), own, steps
 
 
 @gluon.jit
@@ -123,9 +139,9 @@ def load_tiles(tensors, memory, tiles, S: gl.constexpr):
     Held, Swept, Bias, Vectors, _ = tensors
     held, swept, biases, vectors, held_ring, ring = memory
     held_ring, ring = held_ring.for_producer(), ring.for_producer()
-    BLOCKS: gl.constexpr = len(Held) * S.workers * S.rows
+    BLOCKS: gl.constexpr = len(Held) * S.blocks * S.rows
     VECTORS: gl.constexpr = S.rows if S.holds_keys else 1
-    MATRIX_BYTES: gl.constexpr = 2 * S.rows * Swept[0].block_type.nbytes + S.workers * Bias.block_type.nbytes
+    MATRIX_BYTES: gl.constexpr = 2 * S.rows * Swept[0].block_type.nbytes + S.blocks * Bias.block_type.nbytes
     for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
         place = locate(tile, Held[0], S)
         batch, row, head, first = place
@@ -140,9 +156,9 @@ def load_tiles(tensors, memory, tiles, S: gl.constexpr):
             for index in gl.static_range(2 * S.rows):
                 buffer = swept.index(ring.slot * 2 * S.rows + index)
                 tma_load(Swept[index % 2], [batch, row + index // 2, head, start, 0], ready, buffer)
-            for worker in gl.static_range(S.workers):
-                buffer = biases.index(ring.slot * S.workers + worker)
-                tma_load(Bias, [batch, head, first + worker * 64, start], ready, buffer)
+            for block in gl.static_range(S.blocks):
+                buffer = biases.index(ring.slot * S.blocks + block)
+                tma_load(Bias, [batch, head, first + block * 64, start], ready, buffer)
             for index in gl.static_range(VECTORS):
                 begin = [batch, row + index, head, 0, start] if S.holds_keys else [batch, row, start]
                 tma_load(Vectors, begin, ready, vectors.index(ring.slot * VECTORS + index))
@@ -154,9 +170,9 @@ def new_memory(tensors, S: gl.constexpr):
     Held, Swept, Bias, Vectors, _ = tensors
     HELD_SLOTS: gl.constexpr = 1 if S.in_registers else 2
     return (
-        new_buffers(Held[0], HELD_SLOTS * len(Held) * S.workers * S.rows),
+        new_buffers(Held[0], HELD_SLOTS * len(Held) * S.blocks * S.rows),
         new_buffers(Swept[0], S.slots * 2 * S.rows),
-        new_buffers(Bias, S.slots * S.workers),
+        new_buffers(Bias, S.slots * S.blocks),
         new_buffers(Vectors, S.slots * (S.rows if S.holds_keys else 1)),
         new_ring(HELD_SLOTS, S.workers),
         new_ring(S.slots, S.workers),
@@ -204,7 +220,7 @@ def sweep(add: gl.constexpr, given, sums, ring, steps, WORKER: gl.constexpr, S: 
     # With a loop for each branch, ptxas 12.8 lets the second use registers that are set only if the first runs.
     for step in range(total):
         ring.wait()
-        if step < (own if S.holds_keys else plain):
+        if step < own if S.holds_keys else (step >= plain[0]) & (step < plain[1]):
             sums = add(given, sums, ring, False, WORKER, S)
         elif not S.holds_keys and step < own:
             sums = add(given, sums, ring, True, WORKER, S)
@@ -248,9 +264,11 @@ def release_after_loads(ring):
 def take_held(held, ring, COUNT: gl.constexpr, WORKER: gl.constexpr, S: gl.constexpr):
     """A worker's blocks as left operands, row by row. It calls `drop_held` when it is done with them."""
     ring.wait()
+    OWN: gl.constexpr = COUNT * S.rows * S.blocks // S.workers
+    FIRST: gl.constexpr = WORKER % S.blocks * COUNT * S.rows + WORKER // S.blocks * OWN
     blocks = ()
-    for index in gl.static_range(COUNT * S.rows):
-        block = as_matrix(held.index((ring.slot * S.workers + WORKER) * COUNT * S.rows + index))
+    for index in gl.static_range(OWN):
+        block = as_matrix(held.index(ring.slot * S.workers * OWN + FIRST + index))
         if S.in_registers:
             blocks += (block.load(gl.DotOperandLayout(0, product_layout(64, S.step), 2)),)
         else:
@@ -274,7 +292,7 @@ def swept_block(swept, ring, ROW: gl.constexpr, WHICH: gl.constexpr, S: gl.const
 
 @gluon.jit
 def read_bias(biases, ring, WORKER: gl.constexpr, S: gl.constexpr):
-    return widen(as_matrix(biases.index(ring.slot * S.workers + WORKER)).load(product_layout(64, S.step)))
+    return widen(as_matrix(biases.index(ring.slot * S.blocks + WORKER % S.blocks)).load(product_layout(64, S.step)))
 
 
 @gluon.jit
@@ -285,13 +303,15 @@ def read_vector(vectors, index, COUNT: gl.constexpr, LENGTH: gl.constexpr):
 
 
 @gluon.jit
-def row_bias(bias, vectors, ring, ROW: gl.constexpr, MASKED: gl.constexpr, S: gl.constexpr):
-    """In base 2, and with the row's mask of keys."""
+def masked(logits, vectors, ring, ROW: gl.constexpr, MASKED: gl.constexpr, S: gl.constexpr):
     if MASKED:
-        mask, _ = gl.broadcast(read_vector(vectors, ring.slot * 4 + ROW, S.slots * 4, S.step), bias)
-        return gl.fma(bias, gl.full(bias.shape, LOG2E, gl.float32, bias.type.layout), mask)
-    else:
-        return bias * LOG2E
+        logits += read_vector(vectors, ring.slot * 4 + ROW, S.slots * 4, S.step)
+    return logits
+
+
+@gluon.jit
+def exponential(x):
+    return gl.exp2(x * LOG2E)
 
 
 @gluon.jit

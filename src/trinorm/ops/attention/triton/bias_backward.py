@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from trinorm.blocks.triton.softmax import to_logits
+from trinorm.blocks.triton.softmax import exponential, to_logits
 from trinorm.ops.attention.problem import Key, Problem, Upstream
 from trinorm.ops.attention.triton.tiles import (
     SIZES,
@@ -97,9 +97,9 @@ def bias_backward_kernel(
             Vectors, line_number(line, rows, heads), padded_queries, first, BLOCK_QUERIES
         )
         key_bias = tl.load(KeyBias + (line[0] * rows + row) * padded_keys + key)
-        logits = to_logits(tl.dot(q, k.T, input_precision=PRECISION), bias, key_bias[None, :], scale)
+        logits = to_logits(tl.dot(q, k.T, input_precision=PRECISION), bias, scale) + key_bias[None, :]
         excess = tl.dot(gradient, v.T, input_precision=PRECISION) - expected[:, None]
-        d_bias += tl.exp2(logits - logarithm[:, None]) * excess
+        d_bias += exponential(logits - logarithm[:, None]) * excess
     Shares += (
         tl.program_id(1).to(tl.int64) * share_size + ((plane[0] * heads + plane[2]) * queries + query[:, None]) * keys
     )

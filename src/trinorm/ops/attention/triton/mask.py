@@ -7,7 +7,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from trinorm.blocks.triton.softmax import LOG2E
 from trinorm.blocks.triton.tiles import named_strides
 from trinorm.ops.attention.problem import PADDING, Keys
 from trinorm.runtime.plan.record import Plan
@@ -18,7 +17,7 @@ def read_mask(plan: Plan, mask: Tensor | None, shape: Sequence[int], *, is_addit
     """`shape` is that of the mask: `[batch, row, key]`. An additive one is added to the logits."""
     batch, rows, keys = shape
     bias = plan.new((batch, rows, round_up(keys, PADDING)), torch.float32)
-    spans = plan.new((batch, rows, 2), torch.int32)
+    spans = plan.new((batch, rows, 4), torch.int32)
     lines = 2 if plan.facts.is_gpu else 64  # the interpreter pays for each program
     plan.launch(
         mask_kernel,
@@ -44,7 +43,8 @@ def mask_kernel(
     IS_ADDITIVE: tl.constexpr, LINES: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     line = tl.program_id(0).to(tl.int64) * LINES + tl.arange(0, LINES)
-    plain, end = tl.full([LINES], padded_keys, tl.int32), tl.zeros([LINES], tl.int32)
+    begin, stop = tl.full([LINES], padded_keys, tl.int32), tl.full([LINES], padded_keys, tl.int32)
+    end, count = tl.zeros([LINES], tl.int32), tl.zeros([LINES], tl.int32)
     for start in range(0, padded_keys, BLOCK):
         key = start + tl.arange(0, BLOCK)[None, :]
         inside = (line < lines)[:, None] & (key < keys)
@@ -52,11 +52,14 @@ def mask_kernel(
         if Mask is not None:
             offset = (line // rows * mask_batch + line % rows * mask_row)[:, None] + key.to(tl.int64) * mask_column
             mask = tl.load(Mask + offset, inside, 0)
-            bias = mask.to(tl.float32) * LOG2E if IS_ADDITIVE else tl.where(mask != 0, 0.0, -float("inf"))
+            bias = mask.to(tl.float32) if IS_ADDITIVE else tl.where(mask != 0, 0.0, -float("inf"))
         bias = tl.where(inside, bias, -float("inf"))
         tl.store(KeyBias + line[:, None] * padded_keys + key, bias, (line < lines)[:, None] & (key < padded_keys))
-        plain = tl.minimum(plain, tl.min(tl.where(bias == 0, padded_keys, key), 1))
+        begin = tl.minimum(begin, tl.min(tl.where(bias == 0, key, padded_keys), 1))
+        stop = tl.minimum(stop, tl.min(tl.where((bias != 0) & (key > begin[:, None]), key, padded_keys), 1))
         end = tl.maximum(end, tl.max(tl.where(bias == -float("inf"), 0, key + 1), 1))
-    # What is computed for a row without keys is never used, so it need not slow the rows beside it.
-    tl.store(Spans + 2 * line, tl.where(end == 0, padded_keys, plain), line < lines)
-    tl.store(Spans + 2 * line + 1, end, line < lines)
+        count += tl.sum((bias != -float("inf")).to(tl.int32), 1)
+    tl.store(Spans + 4 * line, begin, line < lines)
+    tl.store(Spans + 4 * line + 1, stop, line < lines)
+    tl.store(Spans + 4 * line + 2, end, line < lines)
+    tl.store(Spans + 4 * line + 3, count, line < lines)

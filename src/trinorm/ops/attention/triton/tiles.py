@@ -9,10 +9,11 @@ import triton.language as tl
 from torch import Tensor
 
 from trinorm.blocks.triton.linear import dot_precision
-from trinorm.ops.attention.problem import LOG2E, Key, Problem, has_aligned_rows
+from trinorm.ops.attention.problem import MANY_ROWS, Key, Problem, has_aligned_rows
 from trinorm.runtime.arithmetic import operand_dtype
 from trinorm.runtime.device import DeviceFacts
 from trinorm.runtime.plan.record import Plan
+from trinorm.runtime.sizes import ceil_div
 
 # No kernel is specialized on these, so that a new length compiles nothing.
 SIZES = ["rows", "heads", "queries", "keys", "bias_width"]
@@ -26,9 +27,11 @@ class Config:
     stages: int
 
 
-def fitting(configs: list[Config], key: Key, facts: DeviceFacts, *, query_tiles: int, key_tiles: int) -> list[Config]:
-    """Those that fit in shared memory, where each step loads this many tiles of channels and one of the bias."""
-    width = key.head_size * operand_dtype(key.arithmetic).itemsize
+def fitting(
+    configs: list[Config], key: Key, facts: DeviceFacts, *, query_tiles: int, key_tiles: int, rows: int = 1
+) -> list[Config]:
+    """Those that fit in shared memory, where each step loads this many tiles for each row and one of the bias."""
+    width = key.head_size * operand_dtype(key.arithmetic).itemsize * rows
 
     def shared_memory(config: Config) -> int:
         bias = config.queries * config.keys * (4 if key.wide_bias else 2)
@@ -41,6 +44,21 @@ def fitting(configs: list[Config], key: Key, facts: DeviceFacts, *, query_tiles:
     large = [config for config in configs if not key.few_queries or config.queries <= 32]
     usable = [config for config in large if shared_memory(config) <= facts.shared_memory]
     return usable or [config for config in small if shared_memory(config) <= facts.shared_memory][:1]
+
+
+def most_rows(key: Key) -> int:
+    """Those that one program takes together. L2 cannot deliver an fp32 bias as fast as one narrow head uses it."""
+    return 2 if key.wide_bias and key.is_narrow and not key.few_queries else 1
+
+
+def over_lines(plan: Plan, problem: Problem, config: Config, tiles: int) -> tuple[tuple[int], dict[str, int]]:
+    """The grid of a kernel that has this many programs for each of `locate_lines`' groups, and its settings."""
+    batch, rows, heads = problem.q.shape[:3]
+    together = most_rows(problem.key) if rows >= MANY_ROWS else 1
+    # Left alone, the assembler would take all the registers. With these, a multiprocessor holds three programs.
+    is_capped = together > 1 and plan.facts.capability > 0 and config.queries * config.keys <= 1024 * config.warps
+    cap = {"maxnreg": 168} if is_capped and config.warps == 4 else {}
+    return (batch * ceil_div(rows, together) * heads * tiles,), {"ROWS": together, **cap}
 
 
 def unspecialized(tensor: Tensor) -> tuple[int, ...]:
@@ -64,7 +82,7 @@ def settings(plan: Plan, problem: Problem, config: Config, **more: Tensor) -> di
         "bias_strides": unspecialized(bias),
         "BIAS_ALIGNMENT": 16 if has_aligned_rows(bias) else 1,
         "padded_keys": problem.keys.bias.shape[2],
-        "scale": problem.scale * LOG2E,
+        "scale": problem.scale,
         "D": head_size,
         "PADDED_D": problem.padded_head_size,
         "PRECISION": dot_precision(problem.arithmetic, plan.facts),
@@ -87,6 +105,45 @@ def locate_line(index, rows, heads):
 
 
 @triton.jit
+def locate_lines(index, rows, heads, ROWS: tl.constexpr):
+    """Those of a program that reads each tile of the bias once for several rows. The last row fills up a group."""
+    batch, group, head = locate_line(index, tl.cdiv(rows, ROWS), heads)
+    lines = ()
+    for row in tl.static_range(ROWS):
+        lines = lines + ((batch, tl.minimum(group * ROWS + row, rows - 1), head),)
+    return lines
+
+
+@triton.jit
+def row_number(line, rows):
+    return line[0] * rows + line[1]
+
+
+@triton.jit
+def span_of(Spans, line, rows):
+    """The four numbers of `Keys.spans`."""
+    Spans += 4 * row_number(line, rows)
+    return tl.load(Spans), tl.load(Spans + 1), tl.load(Spans + 2), tl.load(Spans + 3)
+
+
+@triton.jit
+def common_span(Spans, lines, rows):
+    """A run of keys that none of these lines masks, and the end of the keys that any keeps."""
+    begin, stop, end, _ = span_of(Spans, lines[0], rows)
+    for row in tl.static_range(1, len(lines)):
+        other = span_of(Spans, lines[row], rows)
+        begin, stop, end = tl.maximum(begin, other[0]), tl.minimum(stop, other[1]), tl.maximum(end, other[2])
+    return (begin, stop), end
+
+
+@triton.jit
+def masked(logits, KeyBias, start, plain):
+    if (start < plain[0]) | (start + logits.shape[1] > plain[1]):
+        logits += tl.load(KeyBias + start + tl.arange(0, logits.shape[1]))[None, :]
+    return logits
+
+
+@triton.jit
 def at_least_one(end):
     """For the end of a loop. If it might not run, Hopper's assembler would wait for each product in it singly."""
     return tl.maximum(end, 1)
@@ -94,7 +151,7 @@ def at_least_one(end):
 
 @triton.jit
 def line_number(line, rows, heads):
-    return (line[0] * rows + line[1]) * heads + line[2]
+    return row_number(line, rows) * heads + line[2]
 
 
 @triton.jit

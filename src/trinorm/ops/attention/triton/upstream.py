@@ -6,7 +6,9 @@ import triton.language as tl
 from torch import Tensor
 
 from trinorm.blocks.triton.linear import dot_precision, to_operand
+from trinorm.blocks.triton.softmax import exponential
 from trinorm.ops.attention.problem import PADDING, Problem, Upstream
+from trinorm.ops.attention.triton.mean import keys_in_mean
 from trinorm.ops.attention.triton.tiles import (
     SIZES,
     channels_of,
@@ -14,6 +16,7 @@ from trinorm.ops.attention.triton.tiles import (
     line_number,
     load_tile,
     locate_line,
+    span_of,
     store_tile,
 )
 from trinorm.runtime.plan.record import Plan
@@ -30,7 +33,7 @@ def read_upstream(
     plan.launch(
         upstream_kernel,
         (batch * rows * heads,),
-        *(out, statistics, gradient, operand, vectors, spread),
+        *(out, statistics, problem.keys.spans, gradient, operand, vectors, spread),
         rows=rows,
         heads=heads,
         queries=queries,
@@ -48,7 +51,7 @@ def read_upstream(
 
 @triton.jit(do_not_specialize=SIZES)
 def upstream_kernel(
-    Out, Statistics, Gradient, Operand, Vectors, Spread, rows, heads, queries, keys, padded_queries,
+    Out, Statistics, Spans, Gradient, Operand, Vectors, Spread, rows, heads, queries, keys, padded_queries,
     out_strides, gradient_strides, operand_strides,
     D: tl.constexpr, PADDED_D: tl.constexpr, ALIGNMENT: tl.constexpr, PRECISION: tl.constexpr, BLOCK: tl.constexpr,
     IN_PLACE: tl.constexpr,
@@ -70,13 +73,14 @@ def upstream_kernel(
         has_no_key = total == 0
         spread += tl.where(has_no_key[:, None], gradient, 0.0)
         total = tl.where(has_no_key, 1.0, total)
-        logarithm = top + tl.log2(total)
+        logarithm = top + tl.log(total)
         # Beside a huge maximum the sum's logarithm is rounded away, and the gradient makes up for that.
-        correction = tl.where(has_no_key, 0.0, tl.exp2(logarithm - top) / total)
+        correction = tl.where(has_no_key, 0.0, exponential(logarithm - top) / total)
         operand = to_operand(gradient * correction[:, None], Operand.dtype.element_ty, PRECISION)
         if not IN_PLACE or tl.max((operand.to(tl.float32) != gradient).to(tl.int32)) > 0:
             store_tile(operand_tiles, first, queries, operand, D)
         Vector = Vectors + number * 2 * padded_queries + query
         tl.store(Vector, tl.where(has_no_key, float("inf"), logarithm))
         tl.store(Vector + padded_queries, tl.sum(operand.to(tl.float32) * out, 1))
-    tl.store(Spread + number * PADDED_D + tl.arange(0, PADDED_D), tl.sum(spread, 0) / keys)
+    share = tl.sum(spread, 0) / keys_in_mean(span_of(Spans, line, rows)[3], keys)
+    tl.store(Spread + number * PADDED_D + tl.arange(0, PADDED_D), share)
