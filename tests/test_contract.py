@@ -81,7 +81,11 @@ def assert_same(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
-@pytest.fixture(params=OPERATIONS, ids=lambda operation: operation.name)
+# A call of a whole denoiser takes the interpreter five seconds.
+SUBJECTS = [pytest.param(each, marks=[pytest.mark.gpu] if each.name == "denoiser" else []) for each in OPERATIONS]
+
+
+@pytest.fixture(params=SUBJECTS, ids=lambda operation: operation.name)
 def subject(request):
     """Each operation's first case."""
     torch.compiler.reset()
@@ -93,6 +97,7 @@ def those_with(quality):
 
 
 with_a_backward_pass, with_gradients = those_with(lambda operation: operation.trains), those_with(has_gradients)
+with_operators = those_with(lambda operation: operation.has_operators)
 
 CASES = [
     pytest.param((operation, case), training, id=f"{operation.name}-{index}-{'training' if training else 'inference'}")
@@ -283,6 +288,7 @@ def test_a_backward_kernel_that_cannot_be_built_gives_way(subject, monkeypatch):
         subject.assert_accurate(subject.fused(call=call))
 
 
+@with_operators
 def test_a_compiled_graph_gives_eagers_bits(subject):
     compiled = torch.compile(subject.call, fullgraph=True, backend="inductor" if ON_GPU else "aot_eager")
     assert_same(subject.fused(call=compiled), subject.results())
@@ -324,6 +330,7 @@ def test_fake_tensors_have_the_real_dtypes_and_strides(subject):
         )
 
 
+@with_operators
 def test_opcheck(subject, monkeypatch):
     if not ON_GPU:
         # It calls each operator a dozen times, which would take the interpreter minutes.
@@ -358,6 +365,7 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("cause", FAULTS)
+@those_with(lambda operation: True)
 def test_a_bad_tensor_is_named_before_any_launch(subject, cause):
     for name, bad in subject.changed(FAULTS[cause]).items():
         if (name, cause) != (subject.first, "is on meta"):

@@ -65,6 +65,12 @@ def check_float_tensor(name: str, tensor: Any) -> None:
         raise TypeError(f"{name} has dtype {tensor.dtype}, expected bfloat16, float16, float32 or float64")
 
 
+def check_index_tensor(name: str, tensor: Any) -> None:
+    _check_dense(name, tensor)
+    if tensor.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"{name} has dtype {tensor.dtype}, expected int32 or int64")
+
+
 def check_pairs(x: Tensor) -> None:
     check_float_tensor("x", x)
     shape = x.shape

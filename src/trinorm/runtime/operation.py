@@ -10,6 +10,8 @@ from torch import Tensor
 from trinorm.runtime.internals import with_autograd
 from trinorm.runtime.plan.record import Call, Shape, Tensors
 
+_MOST_ARGUMENTS = 64  # of one of torch's operators
+
 
 @dataclass(frozen=True)
 class Case:
@@ -93,6 +95,11 @@ class Operation:
     @property
     def operator_prefix(self) -> str:
         return f"{'trinorm_private' if self.is_private else 'trinorm'}::{self.name}"
+
+    @property
+    def has_operators(self) -> bool:
+        """Without them, a tracer gets the reference."""
+        return self.stack_of is None and len(self.inputs) + len(self.options._fields) < _MOST_ARGUMENTS
 
     @property
     def trains(self) -> bool:

@@ -5,10 +5,9 @@ import torch
 from support.accuracy import assert_as_accurate
 
 from trinorm.ops.diffusion_transformer import cases, reference
-from trinorm.ops.diffusion_transformer.api import DIFFUSION_TRANSFORMER, diffusion_layer, diffusion_transformer
+from trinorm.ops.diffusion_transformer.api import DIFFUSION_TRANSFORMER, diffusion_layer
 from trinorm.ops.diffusion_transformer.weights import LayerWeights
 from trinorm.runtime.plan.launch import recording
-from trinorm.runtime.torch.run import prepare
 from trinorm.runtime.verify.random_pass import draw, relative_error, widened
 
 OPTIONS = reference.Options(1, 1e-5, "ieee", torch.float32)
@@ -61,27 +60,6 @@ def test_a_call_allocates_only_its_result_and_one_workspace(device):
     y = call(inputs)
     assert torch.cuda.memory_stats()["allocation.all.allocated"] - before == 2
     assert torch.equal(y, watched)
-
-
-def test_a_stack_gives_the_bits_of_its_layers_in_turn(device):
-    first = layer(device, (1, 2, 3), optional=["third_weight", "update_mask"])
-    second = first | {name: -t for name, t in first.items() if t is not None and name.endswith(("pair", "_weight"))}
-    second["third_weight"] = None
-    layers = [(each["pair"], LayerWeights.among(each)) for each in (first, second)]
-    options = {"update_mask": first["update_mask"], "heads": 1, "eps": 1e-5, "precision": "ieee"}
-    y = diffusion_transformer(first["x"], first["condition"], layers, first["mask"], **options)
-    assert torch.equal(y, fused(second | {"x": fused(first)}))
-
-
-def test_a_step_of_a_run_converts_no_weight_and_lays_out_no_bias(device):
-    inputs = layer(device, keys=5)
-    changes = {name: torch.randn_like(inputs[name]) for name in DIFFUSION_TRANSFORMER.changing}
-    with prepare(DIFFUSION_TRANSFORMER, list(inputs.values()), OPTIONS) as run, recording() as records:
-        (y,) = run(*changes.values())
-    names = [launch.name for launch, _ in records]
-    # The two are the condition's and the keys'.
-    assert names.count("operand_kernel") == 2 and "pair_bias_kernel" not in names
-    assert torch.equal(y, fused(inputs | changes))
 
 
 def test_training_runs_on_the_kernels_of_attention(device):

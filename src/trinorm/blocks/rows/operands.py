@@ -42,6 +42,11 @@ def new_operand(rows: Rows, width: int, matrices: int = 1) -> Operand:
     return rows.plan.new((length, depth), rows.dtype)
 
 
+def matrix_of(rows: Rows, operand: Operand, index: int) -> Operand:
+    own = slice(index * rows.length, (index + 1) * rows.length)
+    return Split(operand.parts[own], operand.units[own]) if isinstance(operand, Split) else operand[own]
+
+
 def pointers(operand: Operand) -> tuple[Tensor, Tensor | None]:
     return (operand.parts, operand.units) if isinstance(operand, Split) else (operand, None)
 

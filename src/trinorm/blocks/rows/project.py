@@ -9,7 +9,7 @@ from torch import Tensor
 
 from trinorm.blocks.rows.linear import launch_linear
 from trinorm.blocks.rows.norm import convert
-from trinorm.blocks.rows.operands import CHANNELS_MULTIPLE, Operand, depth_of, new_operand
+from trinorm.blocks.rows.operands import CHANNELS_MULTIPLE, Operand, depth_of, matrix_of, new_operand
 from trinorm.blocks.rows.rows import Rows
 from trinorm.blocks.rows.tilings import Tiling
 from trinorm.blocks.rows.views import matrix
@@ -57,14 +57,22 @@ class Joined(NamedTuple):
     width: int  # of each map's result
 
 
-def joined(rows: Rows, weights: Sequence[Tensor]) -> Joined:
-    """They have one shape. Each call converts them anew, because optimizers change them in place, and a run once."""
+def joined(rows: Rows, weights: Sequence[Tensor], factors: Sequence[Tensor | None] = ()) -> Joined:
+    """They have one shape. Each call converts them anew, because optimizers change them in place, and a run once.
+
+    With `factors`, each map's input channels are multiplied by its own, and each map takes a launch.
+    """
     plan, (width, depth) = rows.plan, weights[0].shape
     dtype = weights[0].dtype if len({each.dtype for each in weights}) == 1 else torch.float32
     own = replace(rows, count=width, first=0, length=round_up(width, CHANNELS_MULTIPLE), pair_sizes=None)
     with plan.once():
         sources = [matrix(plan.dense(each) if each.dtype == dtype else plan.copy(each, dtype)) for each in weights]
-        convert(own, sources, operand := new_operand(own, depth, len(weights)))
+        operand = new_operand(own, depth, len(weights))
+        if not factors:
+            convert(own, sources, operand)
+        for index, factor in enumerate(factors):
+            scale = None if factor is None else plan.dense(factor).expand(1, 1, width, depth)
+            convert(own, [sources[index]], matrix_of(own, operand, index), scale)
     return Joined(operand, len(weights), width)
 
 
@@ -79,8 +87,9 @@ def project(rows: Rows, x: Operand, maps: Joined, bias: Tensor | None = None) ->
     return results[..., : maps.width].unbind(1)
 
 
-def project_into(rows: Rows, x: Operand, one: Joined, result: Tensor) -> None:
-    launch_linear(rows, x, one.weights, None, matrix(result.view(-1, one.width)), _tiling(rows, one))
+def project_into(rows: Rows, x: Operand, one: Joined, result: Tensor, addend: Tensor | None = None) -> None:
+    added = None if addend is None else matrix(addend.view(-1, one.width))
+    launch_linear(rows, x, one.weights, None, matrix(result.view(-1, one.width)), _tiling(rows, one), addend=added)
 
 
 def project_in_shares(rows: Rows, x: Operand, one: Joined) -> Tensor:

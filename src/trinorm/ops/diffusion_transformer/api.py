@@ -1,6 +1,4 @@
-"""The functions that `patch` calls, and their checks."""
-
-from collections.abc import Sequence
+"""The function that `patch` calls, and its checks."""
 
 import torch
 from torch import Tensor
@@ -14,7 +12,6 @@ from trinorm.ops.pair_bias_attention.reference import Options, fused_core
 from trinorm.runtime.arithmetic import choose_arithmetic
 from trinorm.runtime.operation import Operation
 from trinorm.runtime.plan.record import Shape, Tensors
-from trinorm.runtime.stacks import stacked
 from trinorm.runtime.torch.tie import tie
 
 _INPUTS = ("x", "condition", "pair", "mask", "keys", "update_mask", *LAYER_NAMES)
@@ -42,25 +39,6 @@ def diffusion_layer(
     return _run(tensors, (heads, eps, precision))[0]  # type: ignore[no-any-return]
 
 
-def diffusion_transformer(
-    x: Tensor,
-    condition: Tensor,
-    layers: Sequence[tuple[Tensor, LayerWeights]],
-    mask: Tensor | None = None,
-    *,
-    update_mask: Tensor | None = None,
-    heads: int,
-    eps: float,
-    precision: str | None = None,
-) -> Tensor:
-    """`x` after these layers in turn, each given by its pairs and its weights. They are one plan, and one graph."""
-    run = tie(stacked(DIFFUSION_TRANSFORMER, layers=len(layers)))
-    (pair, weights), *further = layers
-    tensors = [x, condition, pair, mask, None, update_mask, *weights.flat()]
-    tensors += [tensor for pair, weights in further for tensor in (pair, *weights.flat())]
-    return run(tensors, (heads, eps, precision))[0]  # type: ignore[no-any-return]
-
-
 def _check(inputs: Tensors, autocast: torch.dtype | None, heads: int, eps: float, precision: str | None) -> Options:
     check_attention(inputs, heads, eps, precision)
     x, hidden = inputs["x"], arguments.rows_of(inputs, "up_weight", "H")
@@ -83,8 +61,6 @@ DIFFUSION_TRANSFORMER = Operation(
     cases=CASES,
     constants=("mask", "update_mask"),
     composed=lambda inputs, options: reference.diffusion_transformer(inputs, options, fused_core(options)),
-    groups={"layers": ("pair", *LAYER_NAMES)},
-    changing=("x", "condition", "keys"),
     remedy="Try fewer samples in a call.",
 )
 _run = tie(DIFFUSION_TRANSFORMER)

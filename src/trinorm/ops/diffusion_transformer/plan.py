@@ -1,6 +1,8 @@
-"""The steps of the layers. Their products store plain sums, and kernels that hold whole rows do all between them."""
+"""The steps of layers. Their products store plain sums, and kernels that hold whole rows do all between them."""
 
 import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,40 +10,46 @@ from torch import Tensor
 from trinorm.blocks.rows.adaptive_norm import Condition, Update, adaptive_norm, add_update
 from trinorm.blocks.rows.gate import gate
 from trinorm.blocks.rows.norm import normalize_severally
-from trinorm.blocks.rows.operands import new_operand
+from trinorm.blocks.rows.operands import Operand, new_operand
 from trinorm.blocks.rows.project import joined, project, project_in_shares
+from trinorm.blocks.rows.rows import Rows
 from trinorm.ops.diffusion_transformer.weights import LayerWeights
-from trinorm.ops.pair_bias_attention.plan import as_rows, attended, require_kernels
+from trinorm.ops.pair_bias_attention.plan import as_rows, attention_in, require_kernels
 from trinorm.ops.pair_bias_attention.reference import Context, Options
 from trinorm.runtime.plan.record import Plan, Tensors
-from trinorm.runtime.stacks import layers_of
+
+
+class Layer(NamedTuple):
+    weights: LayerWeights
+    conditions: Sequence[Condition]  # each half's
+    attend: Callable[[Operand], Operand]  # from the first adaptive norm to what attention's last map reads
 
 
 def forward(plan: Plan, given: Tensors, results: Tensors, options: Options) -> None:
     require_kernels(plan, given)
     plan.graph_owner = given["query_weight"]
-    x, layers = given["x"], layers_of(given, "layers")
-    for layer in layers:
-        y = results["y"] if layer is layers[-1] else plan.new(x.shape, options.out_dtype)
-        _layer(plan, x, layer, y, options)
-        x = y
-
-
-def _layer(plan: Plan, before: Tensor, given: Tensors, after: Tensor, options: Options) -> None:
-    sizes, weights, (rows, source) = before.shape[:-1], LayerWeights.among(given), as_rows(plan, before, options)
-    attention, transition, x = weights.attention, weights.transition, source.tensor
-    first, second = _conditions(plan, given["condition"], sizes, weights, options)
-
-    z = adaptive_norm(rows, x, first, options.eps)
-    gated_values = attended(rows, z, sizes[:-1], Context.among(given), attention, options)
-    shares = project_in_shares(rows, gated_values, joined(rows, [attention.out_weight]))
-    between = plan.new(x.shape, torch.float32)
-
-    z = adaptive_norm(rows, x, second, options.eps, after=Update(shares, first, None, between))
-    hidden = gate(rows, *project(rows, z, joined(rows, transition.factors)), activation="silu")
-    shares = project_in_shares(rows, hidden, joined(rows, [transition.down_weight]))
+    sizes, weights, (rows, x) = given["x"].shape[:-1], LayerWeights.among(given), as_rows(plan, given["x"], options)
+    conditions = _conditions(plan, given["condition"], sizes, weights, options)
+    attend = attention_in(rows, sizes[:-1], Context.among(given), weights.attention, options)
     mask = None if given["update_mask"] is None else given["update_mask"].expand(sizes)
-    add_update(rows, between, Update(shares, second, mask, after))
+    transform(rows, x.tensor, [Layer(weights, conditions, attend)], mask, options.eps, results["y"])
+
+
+def transform(rows: Rows, x: Tensor, layers: Sequence[Layer], mask: Tensor | None, eps: float, result: Tensor) -> None:
+    """Each half's update is added by the launch that normalizes for the next. `mask` is the transitions' updates'."""
+    update = None
+    for weights, (first, second), attend in layers:
+        z, x = adaptive_norm(rows, x, first, eps, after=update), update.target if update else x
+        shares = project_in_shares(rows, attend(z), joined(rows, [weights.attention.out_weight]))
+        update = Update(shares, first, None, rows.plan.new(x.shape, torch.float32))
+
+        z, x = adaptive_norm(rows, x, second, eps, after=update), update.target
+        hidden = gate(rows, *project(rows, z, joined(rows, weights.transition.factors)), activation="silu")
+        shares = project_in_shares(rows, hidden, joined(rows, [weights.transition.down_weight]))
+        target = result if weights is layers[-1].weights else rows.plan.new(x.shape, torch.float32)
+        update = Update(shares, second, mask, target)
+    assert update is not None
+    add_update(rows, x, update)
 
 
 def _conditions(

@@ -10,17 +10,13 @@ from trinorm.ops.diffusion_transformer.weights import ConditionWeights, LayerWei
 from trinorm.ops.layers import product_dtype, projected, projected_together, updated, without_autocast
 from trinorm.ops.pair_bias_attention.reference import Context, Core, Options, attention, plain_core
 from trinorm.runtime.plan.record import Tensors
-from trinorm.runtime.stacks import layers_of
 
 
 def diffusion_transformer(inputs: Tensors, options: Options, core: Core = plain_core) -> Tensors:
-    x = inputs["x"]
-    for layer in layers_of(inputs, "layers"):
-        x = _layer(x, layer, options, core)
-    return {"y": x}
+    return {"y": layer_output(inputs["x"], inputs, options, core)}
 
 
-def _layer(x: Tensor, inputs: Tensors, options: Options, core: Core) -> Tensor:
+def layer_output(x: Tensor, inputs: Tensors, options: Options, core: Core) -> Tensor:
     condition, weights = inputs["condition"], LayerWeights.among(inputs)
     dtype = product_dtype(options.arithmetic, x.device)
     rows, shape = condition.flatten(0, -2), (*condition.shape[:-1], x.shape[-1])

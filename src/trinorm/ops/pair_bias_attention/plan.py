@@ -1,6 +1,7 @@
 """The steps of attention with a pair bias."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -30,7 +31,7 @@ def forward(plan: Plan, given: Tensors, results: Tensors, options: Options) -> N
         convert(rows, [x], z)
     else:
         normalize(rows, x, Norm(given["norm_weight"], given["norm_bias"], options.eps), z)
-    gated_values = attended(rows, z, given["x"].shape[:-2], Context.among(given), weights, options)
+    gated_values = attention_in(rows, given["x"].shape[:-2], Context.among(given), weights, options)(z)
     project_into(rows, gated_values, joined(rows, [weights.out_weight]), results["y"])
 
 
@@ -45,35 +46,48 @@ def require_kernels(plan: Plan, given: Tensors) -> None:
     plan.require(not is_double, "the kernels take no float64")
 
 
+def attention_in(
+    rows: Rows, leading: Sequence[int], context: Context, weights: AttentionWeights, options: Options
+) -> Callable[[Operand], Operand]:
+    """`attended`, for a call that has all the keys of each query side by side."""
+    bias = laid_out_bias(rows, context.pair, weights, options.eps)
+    core = functools.partial(attend_to_all, rows.plan, leading, context.mask, bias, options.heads, options.arithmetic)
+    keys = None
+    if context.keys is not None:
+        key_rows, source = as_rows(rows.plan, context.keys, options)
+        convert(key_rows, [source], operand := new_operand(key_rows, source.width))
+        keys = key_rows, operand
+    return functools.partial(attended, rows, weights, core, keys=keys)
+
+
+def laid_out_bias(rows: Rows, pair: Tensor, weights: AttentionWeights, eps: float) -> Tensor:
+    norm = None if weights.pair_norm_weight is None else Norm(weights.pair_norm_weight, weights.pair_norm_bias, eps)
+    with rows.plan.once():
+        return pair_bias(rows.plan, pair, norm, weights.pair_weight, rows.arithmetic)
+
+
 def attended(
-    rows: Rows, z: Operand, leading: Sequence[int], context: Context, weights: AttentionWeights, options: Options
+    rows: Rows,
+    weights: AttentionWeights,
+    core: Callable[..., None],
+    z: Operand,
+    keys: tuple[Rows, Operand] | None = None,
 ) -> Operand:
-    """The gated result of attention, before its last map."""
-    plan, (pair, mask, keys) = rows.plan, context
+    """The gated result of attention, before its last map. `core` takes q, k, v and its result, `[row, channel]`."""
     of_queries, of_keys = [weights.query_weight, weights.gate_weight], [weights.key_weight, weights.value_weight]
     if keys is None:
         q, gates, k, v = project(rows, z, joined(rows, of_queries + of_keys), weights.query_bias)
     else:
         q, gates = project(rows, z, joined(rows, of_queries), weights.query_bias)
-        key_rows, source = as_rows(plan, keys, options)
-        convert(key_rows, [source], operand := new_operand(key_rows, source.width))
-        k, v = project(key_rows, operand, joined(rows, of_keys))
-    norm_weight = weights.pair_norm_weight
-    norm = None if norm_weight is None else Norm(norm_weight, weights.pair_norm_bias, options.eps)
-    with plan.once():
-        bias = pair_bias(plan, pair, norm, weights.pair_weight, options.arithmetic)
-    out = plan.new(q.shape, q.dtype)
-
-    def by_head(each: Tensor) -> Tensor:
-        return each.view(*leading, -1, options.heads, each.shape[1] // options.heads).transpose(-3, -2)
-
-    _attend(plan, by_head(q), by_head(k), by_head(v), by_head(out), bias, mask, options.arithmetic)
+        k, v = project(*keys, joined(rows, of_keys))
+    core(q, k, v, out := rows.plan.new(q.shape, q.dtype))
     return gate(rows, gates, out)
 
 
-def _attend(
-    plan: Plan, q: Tensor, k: Tensor, v: Tensor, out: Tensor, bias: Tensor, mask: Tensor | None, arithmetic: str
+def attend_to_all(
+    plan: Plan, leading: Sequence[int], mask: Tensor | None, bias: Tensor, heads: int, arithmetic: str, *rows: Tensor
 ) -> None:
+    q, k, v, out = (each.view(*leading, -1, heads, each.shape[1] // heads).transpose(-3, -2) for each in rows)
     lines = Lines(plan, q, bias, wants_bias=False)
     shape = (*lines.sizes, k.shape[-2])
     with plan.once():

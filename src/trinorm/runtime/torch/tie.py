@@ -49,8 +49,7 @@ class NeedsGradient(ValueError, RuntimeError):
 
 @functools.cache
 def tie(operation: Operation) -> Tied:
-    # An operator takes at most 64 arguments.
-    through_operators: Any = None if operation.stack_of else register_operators(operation)
+    through_operators: Any = register_operators(operation) if operation.has_operators else None
     has_products = "arithmetic" in operation.options._fields
 
     def run(tensors: Sequence[Any], arguments: tuple[Any, ...], inplace: bool = False) -> Sequence[Any]:
@@ -192,8 +191,8 @@ def _why_no_operator(operation: Operation, inputs: Tensors) -> str | None:
     """Where no kernel can serve, a compiler does better with the plain operations than with an opaque one."""
     if not is_traced() or _has_subclass(inputs.values()):
         return _NOT_PLAIN
-    if operation.stack_of:
-        return "a stack has no operator"
+    if not operation.has_operators:
+        return "it has too many inputs for an operator"
     if operation.is_private and is_exporting():
         return "it is being exported"
     backend, first = requested_backend(), inputs[operation.inputs[0]]

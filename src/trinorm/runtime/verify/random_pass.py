@@ -35,6 +35,9 @@ def _draw(name: str, like: Tensor | None, device: torch.device, seed: int) -> Te
     values = scratch(like.untyped_storage().size() // like.itemsize, dtype=torch.float32, device=device, seed=seed)
     if name == "mask":
         values = values > -1
+    elif like.dtype == torch.int32:
+        # Indices, some of which are out of range.
+        values = values.abs() * max(2, like.shape[-1] / 16)
     elif name.endswith("weight"):
         values = values / like.shape[1] ** 0.5 if like.dim() == 2 else 1 + values / 4
     return values.to(like.dtype).as_strided(like.shape, like.stride(), like.storage_offset())
