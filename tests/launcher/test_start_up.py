@@ -95,6 +95,24 @@ def test_each_tool_draws_the_same_weights_without_scipys_sampler(launch):
     launch(launch.write("job.py", THE_TOOLS_WEIGHTS))
 
 
+def test_full_collections_are_rare_only_until_a_tools_first_call_or_fork(launch):
+    launch.write("boltz.py", "import torch")
+    program = """
+        import gc, os
+        usual = gc.get_threshold()
+        import boltz
+        from models import Model
+
+        assert gc.get_threshold() != usual and gc.get_threshold()[:2] == usual[:2]
+        if not (child := os.fork()):
+            os._exit(gc.get_threshold() != usual)
+        assert os.waitpid(child, 0)[1] == 0
+        Model()()
+        assert gc.get_threshold() == usual
+    """
+    launch(launch.write("job.py", program))
+
+
 @pytest.mark.parametrize("kind", ["none", "with_weight", "with_bias", "with_both"])
 def test_the_answer_to_protenixs_extension(kind, device):
     names = {"none": [], "with_weight": ["weight"], "with_bias": ["bias"], "with_both": ["weight", "bias"]}[kind]

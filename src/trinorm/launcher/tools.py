@@ -10,6 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from trinorm import compat
+from trinorm.launcher.collector import defer_full_collections
 from trinorm.launcher.imports import around_first_import, where_missing
 from trinorm.launcher.precompile.start import start
 from trinorm.launcher.truncated_normal import TruncatedNormal
@@ -26,6 +27,9 @@ _IMPORTERS_OF_THE_PACKAGE = ("foundry", "rf3.model.layers.attention")
 
 
 def prepare(options: Mapping[str, Any]) -> None:
+    # A tool's own command has begun to import it before torch, and its model's first call ends its start.
+    if not sys.modules.keys().isdisjoint((*_INITIALIZERS, "runner.batch_inference")):
+        defer_full_collections()
     for tool, name in _INITIALIZERS.items():
         around_first_import([name], functools.partial(_as_the_tool_starts, tool, options))
     where_missing("fast_layer_norm_cuda_v2", str(Path(__file__).with_name("protenix_norm.py")))

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from trinorm.launcher import tools
+from trinorm.launcher.collector import resume_full_collections
 from trinorm.launcher.counts import Counts
 from trinorm.launcher.first_calls import before_first_call, is_settled, settle
 from trinorm.launcher.ledger import Ledger
@@ -47,6 +48,7 @@ class _Watch:
                 if not is_settled(module):
                     # The compiler may be following the frames of whatever called the model.
                     hidden_from_compiler(self._adopt)(module)
+                    resume_full_collections()
 
     def _adopt(self, module: nn.Module) -> None:
         model = _model_of(module)
