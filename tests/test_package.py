@@ -74,7 +74,7 @@ def built_wheel(folder):
     run(*PIP, "wheel", *OFFLINE, "--wheel-dir", folder, ROOT, cwd=folder)
     [wheel] = folder.glob("*.whl")
     source = ROOT / "src"
-    files = {path for pattern in ("*.py", "*.json", "py.typed") for path in source.rglob(pattern)}
+    files = {path for pattern in ("*.py", "*.json", "*.jsonl", "py.typed") for path in source.rglob(pattern)}
     with zipfile.ZipFile(wheel) as archive:
         assert {path.relative_to(source).as_posix() for path in files} <= set(archive.namelist())
     return wheel
@@ -95,6 +95,7 @@ def test_an_installed_copy_runs_the_benchmark(source, tmp_path):
     assert Path(found.stdout.strip()).is_relative_to(site)
     name, version = run(site / "bin" / "trinorm", "--version", **outside).stdout.split()
     assert (site / f"{name}-{version}.dist-info").is_dir()
+    assert run(site / "bin" / "trinorm", "run", "echo", "launched", **outside).stdout == "launched\n"
     done = run(site / "bin" / "trinorm", "bench", "--quick", "--json", "figures.json", **outside)
     assert "not a kernel speed" in done.stdout
     [row] = json.loads((tmp_path / "figures.json").read_text())["rows"]

@@ -82,8 +82,9 @@ def attention_pair_bias(
         weights = AttentionWeights(w_proj_q, b_proj_q, w_proj_k, w_proj_v, w_proj_g, w_proj_o, *of_pairs)
         # Adding -1e6 to every logit of a row hides no key.
         kept = None if kept is None else kept.bool() | ~kept.bool().any(-1, keepdim=True)
-        norm = {"norm_weight": w_ln_a, "norm_bias": b_ln_a}
-        y = pair_bias_attention(x, pair[:, None], weights, kept, **norm, heads=num_heads, eps=eps)
+        y = pair_bias_attention(
+            x, pair[:, None], weights, kept, norm_weight=w_ln_a, norm_bias=b_ln_a, heads=num_heads, eps=eps
+        )
         y = y if b_proj_o is None else y + b_proj_o.to(dtype)
     else:
         assert bias is not None

@@ -10,14 +10,14 @@ _usual: list[int] = []
 
 def defer_full_collections() -> None:
     if not _usual:
-        *young, full = gc.get_threshold()
+        youngest, young, full = gc.get_threshold()
         _usual.append(full)
-        gc.set_threshold(*young, _RARELY)
+        gc.set_threshold(youngest, young, _RARELY)
         os.register_at_fork(after_in_child=resume_full_collections)
 
 
 def resume_full_collections() -> None:
     """A threshold that the program has set since stays."""
-    *young, full = gc.get_threshold()
+    youngest, young, full = gc.get_threshold()
     if _usual and full == _RARELY:
-        gc.set_threshold(*young, _usual[0])
+        gc.set_threshold(youngest, young, _usual[0])

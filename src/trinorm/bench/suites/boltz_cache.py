@@ -12,7 +12,7 @@ from boltz import main
 from boltz.data import const
 from pytorch_lightning.utilities.parsing import AttributeDict
 from rdkit import Chem
-from rdkit.Chem import AllChem
+from rdkit.Chem import rdDepictor
 
 from trinorm.bench.suites.boltz_model import random_model
 
@@ -26,7 +26,7 @@ def write_cache(folder: Path, sizes: Mapping[str, Any], device: torch.device, af
         molecule = Chem.MolFromSequence(const.prot_token_to_letter[name].replace("X", "A"))
         for atom in molecule.GetAtoms():
             atom.SetProp("name", atom.GetPDBResidueInfo().GetName().strip())
-        AllChem.Compute2DCoords(molecule)
+        rdDepictor.Compute2DCoords(molecule)
         (folder / "mols" / f"{name}.pkl").write_bytes(pickle.dumps(molecule))
     _write_checkpoints(folder, sizes, device, affinity_blocks)
 

@@ -10,7 +10,7 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
@@ -42,7 +42,8 @@ def calls_of(tool: str, options: Mapping[str, Any]) -> list[Call]:
 def launches_of(wanted: Iterable[Call], facts: DeviceFacts) -> list[Launch]:
     """One of each variant, on the back end that will serve."""
     chosen = [each for each in BACKENDS if each != "torch" and requested_backend() in ("auto", each)]
-    backends, launches = [each for each in chosen if device_obstacle(each, facts) is None], {}
+    backends = [each for each in chosen if device_obstacle(each, facts) is None]
+    launches: dict[Hashable, Launch] = {}
     for call in wanted:
         for backend in backends:
             with contextlib.suppress(CannotServe):
