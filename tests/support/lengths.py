@@ -9,7 +9,9 @@ from support.targets import TARGETS
 from trinorm.ops.attention import cases as attention
 from trinorm.ops.diffusion_transformer import cases as diffusion
 from trinorm.ops.norm import cases as norm
+from trinorm.ops.outer_product_mean import cases as outer_product
 from trinorm.ops.pair_bias_attention import cases as pair_bias_attention
+from trinorm.ops.pair_weighted_average import cases as averaging
 from trinorm.ops.registry import OPERATIONS
 from trinorm.ops.transition import cases as transition
 from trinorm.ops.triangle_attention import cases as triangle_attention
@@ -38,6 +40,10 @@ def prediction(n):
     for width, hidden in ((384, 1536), (768, 1536)):
         yield "transition", transition.case(n, (width, hidden, width), FP32, precision="ieee")
         yield "norm", norm._call("layer_norm", (n, width), FP32)
+    outer = outer_product.inputs_for((1, 500, n), (64, 32, 128), FP32, mask=torch.int64, residual=True)
+    yield "outer_product_mean", Case(outer, outer_product.settings(), autocast=BF16)
+    mixed = averaging.inputs_for((1, 500, n), (64, 128, 8, 256), FP32, mask=FP32)
+    yield "pair_weighted_average", Case(mixed, averaging.settings(mask_penalty=1e6, add_input=True), autocast=BF16)
     of_pairs = {"pair": 128, "optional": ("pair_norm_weight", "pair_weight")}
     yield "pair_bias_attention", pair_bias_attention.case((1, n), 384, 16, **of_pairs, precision="ieee")
     yield "diffusion_transformer", diffusion.case((1, n), 768, 16, 768, precision="ieee")

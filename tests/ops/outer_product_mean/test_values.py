@@ -21,11 +21,12 @@ def test_each_rule_for_the_count_with_a_token_that_no_sequence_has(device, rule)
     assert_right(tensors, ["out_bias"], mask=padded_mask(6, 5, device=device), **rule)
 
 
-def test_blocks_of_tokens_rows_and_sequences(device, monkeypatch):
-    monkeypatch.setattr("trinorm.ops.outer_product_mean.plan.BLOCK_BYTES", {False: 2 * 9 * 16 * 25})
+@pytest.mark.parametrize(("size", "blocks"), [(1, (4, 2)), (2 * 16 * 25 * 32, (2, 2))], ids=["tokens", "rows"])
+def test_blocks_of_pairs_and_of_sequences(device, monkeypatch, size, blocks):
+    monkeypatch.setattr("trinorm.ops.outer_product_mean.plan.BLOCK_BYTES", {False: size})
     tensors = draw_outer((18, 17), (12, 5, 10), device, residual=True)
     launches = assert_right(tensors, autocast=torch.bfloat16, mask=padded_mask(18, 17, device=device))
-    assert (launches.count("outer_finish_kernel"), launches.count("rows_norm_backward_kernel")) == (6, 2)
+    assert (launches.count("outer_finish_kernel"), launches.count("rows_norm_backward_kernel")) == blocks
 
 
 def test_in_place_on_transposed_views_with_one_bias(device):

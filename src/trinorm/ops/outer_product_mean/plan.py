@@ -68,15 +68,16 @@ class Product:
         self.maps.apply(rows, pairs(m), results, None if self.mask is None else self.mask[at])
 
     def blocks(self) -> Iterator[tuple[tuple[slice, slice, slice], Tensor]]:
-        """The sums for each block of pairs, `[i, H * H, j]` with j padded, and where that block lies in `[B, N, N]`.
+        """The sums for each block of pairs, `[i, H * H, j]` with padding, and where that block lies in `[B, N, N]`.
 
         A block of tokens has all its sequences, so no sum is rounded twice. The next block reuses the buffers.
+        Rows of padding hold anything.
         """
         (count, length, depth, _), hidden = self.m.shape, self.hidden
         depth = round_up(depth, 16 if depth <= 256 else 64)
-        spans = even_slices(length, self.block_size // (hidden * depth), 16)
+        spans = even_slices(length, self.block_size // (hidden * max(depth, 16 * hidden)), 16)
         widest = spans[0].stop
-        tallest = even_slices(min(widest, length), self.block_size // (hidden**2 * widest))[0].stop
+        tallest = even_slices(widest, self.block_size // (hidden**2 * widest), 16)[0].stop
         spaces = self.plan.new((2, hidden * widest * depth), self.dtype)
         space = self.plan.new((tallest * hidden**2 * widest,), self.dtype)
         for batch in (slice(index, index + 1) for index in range(count)):
@@ -88,12 +89,17 @@ class Product:
                     if other != own:
                         right = self.sides(other.stop - other.start, depth, spaces)[1]
                         self.project((batch, other), right=right)
-                    for part in even_slices(min(own.stop, length) - own.start, tallest):
-                        rows = _left_matrix(left[:, :, part])
-                        outer = space[: rows.shape[1] * hidden * right.shape[2]].view(1, rows.shape[1], -1)
-                        multiply(self.plan, rows, _right_matrix(right).mT, outer, self.arithmetic, self.scale)
-                        at = batch, slice(own.start + part.start, own.start + part.stop), other
-                        yield at, outer.view(-1, hidden**2, right.shape[2])
+                    for start in range(own.start, own.stop, tallest):
+                        stop = min(start + tallest, own.stop, length)
+                        rows = left[:, :, start - own.start : stop - own.start]
+                        yield (batch, slice(start, stop), other), self._multiply(rows, right, space)
+
+    def _multiply(self, left: Tensor, right: Tensor, space: Tensor) -> Tensor:
+        shape = torch.Size((round_up(left.shape[2], 16), self.hidden**2, right.shape[2]))
+        outer = space[: shape.numel()].view(shape)
+        filled = outer[: left.shape[2]].view(1, -1, self.hidden * right.shape[2])
+        multiply(self.plan, _left_matrix(left), _right_matrix(right).mT, filled, self.arithmetic, self.scale)
+        return outer
 
 
 def _left_matrix(left: Tensor) -> Tensor:
@@ -148,8 +154,9 @@ def _out_weight_backward(product: Product, upstream: Tensor, gradient: Tensor) -
     plan, total = product.plan, product.plan.new(gradient.shape, torch.float32)
     plan.call(Tensor.zero_, total)
     for at, outer in product.blocks():
-        by_row = plan.new((len(outer), *gradient.shape), product.dtype)
-        multiply(plan, upstream[at][0, ..., : len(gradient)].mT, outer.mT, by_row, product.arithmetic)
+        rows = upstream[at][0, ..., : len(gradient)]
+        by_row = plan.new((len(rows), *gradient.shape), product.dtype)
+        multiply(plan, rows.mT, outer[: len(rows)].mT, by_row, product.arithmetic)
         add_shares(plan, [(by_row, share := plan.new(gradient.shape, torch.float32))])
         plan.call(Tensor.add_, total, share)
     plan.call(Tensor.copy_, gradient, total)

@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from trinorm.blocks.triton.linear import dot_precision
+from trinorm.blocks.triton.tiles import named_strides
 from trinorm.ops.outer_product_mean.reference import Options
 from trinorm.runtime.plan.record import Plan
 from trinorm.runtime.sizes import ceil_div
@@ -35,7 +36,7 @@ def factors_of(plan: Plan, mask: Tensor | None, m: Tensor, scale: float, options
         *(mask, of_sum, of_bias),
         depth=depth,
         length=shape[1],
-        strides=None if mask is None else mask.stride(),
+        **named_strides("mask", mask),
         count_offset=options.count_offset,
         min_count=options.min_count,
         scale=scale,
@@ -48,9 +49,9 @@ def factors_of(plan: Plan, mask: Tensor | None, m: Tensor, scale: float, options
     return Factors(*(each if each is None else each.expand(batch, length, length) for each in (of_sum, of_bias)))
 
 
-@triton.jit(do_not_specialize=["depth", "length"])
+@triton.jit(do_not_specialize=["depth", "length", "mask_batch", "mask_row"])
 def count_kernel(
-    Mask, OfSum, OfBias, depth, length, strides, count_offset, min_count, scale,
+    Mask, OfSum, OfBias, depth, length, mask_batch, mask_row, mask_column, count_offset, min_count, scale,
     IS_BINARY: tl.constexpr, PRECISION: tl.constexpr, BLOCK: tl.constexpr, BLOCK_DEPTH: tl.constexpr,
 ):  # fmt: skip
     across = tl.cdiv(length, BLOCK)
@@ -62,12 +63,12 @@ def count_kernel(
         count += depth
     else:
         dtype: tl.constexpr = tl.float16 if IS_BINARY else tl.float32
-        Mask += batch * strides[0]
+        Mask += batch * mask_batch
         for turn in range(tl.maximum(tl.cdiv(depth, BLOCK_DEPTH), 1)):
             s = (turn * BLOCK_DEPTH + tl.arange(0, BLOCK_DEPTH)).to(tl.int64)
-            left = tl.load(Mask + s[None, :] * strides[1] + row * strides[2], (s < depth)[None, :] & (row < length), 0)
+            left = tl.load(Mask + s[None, :] * mask_row + row * mask_column, (s < depth)[None, :] & (row < length), 0)
             is_inside = (s < depth)[:, None] & (column < length)
-            right = tl.load(Mask + s[:, None] * strides[1] + column * strides[2], is_inside, 0)
+            right = tl.load(Mask + s[:, None] * mask_row + column * mask_column, is_inside, 0)
             count = tl.dot(left.to(dtype), right.to(dtype), count, input_precision=PRECISION)
     factor = 1 / tl.maximum(count + count_offset, min_count)
     at, inside = (batch * length + row) * length + column, (row < length) & (column < length)

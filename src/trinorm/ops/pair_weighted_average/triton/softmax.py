@@ -24,7 +24,8 @@ def softmax(
         *(logits, mask, upstream, result),
         length=length,
         padded=padded,
-        mask_strides=None if mask is None else mask.stride()[1:],
+        mask_row=0 if mask is None else mask.stride(1),
+        mask_column=0 if mask is None else mask.stride(2),
         penalty=penalty,
         PRECISION=rows.precision,
         BLOCK_ROWS=block_rows,
@@ -47,13 +48,13 @@ def masked_logits(Logits, Mask, mask_strides, penalty, row, column, length):
     return tl.where(column < length, logits, -float("inf")), is_live
 
 
-@triton.jit(do_not_specialize=["length"])
+@triton.jit(do_not_specialize=["length", "mask_row"])
 def average_weights_kernel(
-    Logits, Mask, Upstream, Result, length, padded, mask_strides, penalty,
+    Logits, Mask, Upstream, Result, length, padded, mask_row, mask_column, penalty,
     PRECISION: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     line = (tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS))[:, None]
-    row, at = line % padded, line * padded
+    row, at, mask_strides = line % padded, line * padded, (mask_row, mask_column)
     top = tl.full([BLOCK_ROWS, 1], _LOWEST, tl.float32)
     total, weighted = tl.zeros_like(top), tl.zeros_like(top)
     for start in range(0, padded, BLOCK):
