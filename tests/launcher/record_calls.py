@@ -54,9 +54,11 @@ def protenix():
 def as_on_a_gpu():
     """The tools turn autocast and TF32 on and off for CUDA alone. The references stand in for the kernels."""
     begin, is_on, tf32 = torch.autocast.__init__, torch.is_autocast_enabled, arithmetic.tf32_is_allowed
+    dtype_of = torch.get_autocast_dtype
     with (
         mock.patch.object(torch.autocast, "__init__", lambda it, device_type, *a, **k: begin(it, "cpu", *a, **k)),
         mock.patch.object(torch, "is_autocast_enabled", lambda device_type="cpu": is_on(device_type)),
+        mock.patch.object(torch, "get_autocast_dtype", lambda device_type: dtype_of("cpu")),
         mock.patch.object(arithmetic, "tf32_is_allowed", lambda device: tf32(torch.device("cuda"))),
         mock.patch.dict(os.environ, TRINORM_BACKEND="torch"),
     ):
