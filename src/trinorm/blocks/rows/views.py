@@ -68,7 +68,7 @@ def channels_first(Tensor, strides, tile):
     if len(strides) == 1:
         at, step = tile[3], strides[0]
     else:
-        RUN: tl.constexpr = min(16, tile[0].shape[0])
+        RUN: tl.constexpr = 16 if tile[0].shape[0] >= 16 else tile[0].shape[0]
         # Written out, since a hint on the result of a call is lost.
         at, step = tile[4] * strides[0] + tile[5] * strides[1] + tile[6], strides[3]
         at = tl.max_contiguous(tl.multiple_of(at, RUN), RUN)
