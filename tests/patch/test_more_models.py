@@ -145,7 +145,7 @@ def test_rf3s_block(rf3_block, device):
             module.tri_mul_outgoing.p_in.weight.mul_(0.1)
     assert_same_calls(modules, s, z)
     assert served(report)[""] == 1
-    with ours(*ALL):
+    with ours(*ALL, "norm"):
         assert_same_calls(modules, s[:6], z[:6, :6], training=True, tolerance=5e-4)
     assert list(report.fell_back) == [""]
 

@@ -48,6 +48,8 @@ class Unserved(Exception):
 class Call:
     outcome = RAN_FUSED, ""  # until a launch runs no kernel of trinorm's
 
+    guards: Any = None  # under which a real call was proved
+
     def __init__(
         self, module: Any, given: Inputs, weights: dict[str, dict[str, Tensor]], manner: Manner, needs_gradient: bool
     ) -> None:

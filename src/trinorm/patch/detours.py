@@ -36,7 +36,7 @@ def _with_shortcut(_trinorm_own: Any, original: Any, switched: Callable[..., Any
     (centers, function), is_small, is_compiling = (
         _TORCHS_NORMS[original],
         small_calls.is_small,
-        torch.compiler.is_compiling,
+        torch.compiler.is_dynamo_compiling,
     )
     functions, name, kernel = vars(F), function.__name__, torch.layer_norm if centers else torch.rms_norm
     recipe_name, calls_name, outcome = state.RECIPE, state.CALLS, (RAN_ON_TORCH, small_calls.TOO_SMALL)

@@ -66,8 +66,8 @@ class Recipe(ABC):
     def claim(self) -> Any:
         """Plain values that tell it from the other recipes of its class, beside its sources."""
 
-    def early_objection(self, module: Any, args: tuple[Any, ...], is_compiling: bool) -> Declined | None:
-        """Asked in every call, before anything else."""
+    def shortcut(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], is_compiling: bool) -> Any:
+        """A result or `Declined` that spares the call the usual steps, or None."""
         return None
 
     def objection(self, given: Inputs, needs_gradient: bool) -> Declined | None:
@@ -115,7 +115,7 @@ class Recipe(ABC):
 
     def manners(self, own: Outcome) -> Iterable[Manner]:
         """Those that might give the module's own outcome."""
-        return [Manner(next(tensors_in(own.result)).dtype)]
+        return [Manner(tensors_in(own.result)[0].dtype)]
 
     def agrees(self, own: Tensor, ours: Tensor, narrowest: torch.dtype) -> bool:
         """In a call's own dtypes."""

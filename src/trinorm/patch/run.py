@@ -18,7 +18,6 @@ from trinorm.patch.call import (
     Call,
     Declined,
     Inputs,
-    Manner,
     Unserved,
     read_manner,
 )
@@ -47,8 +46,8 @@ _REFUSED = "refused: "
 def run(recipe: Recipe, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The call's result, or `Declined`."""
     compiling = is_compiling()
-    if declined := recipe.early_objection(module, args, compiling):
-        return declined
+    if (result := recipe.shortcut(module, args, kwargs, compiling)) is not None:
+        return result
     if needs_reference() if compiling else is_transformed(args):
         return _TRANSFORMED
     signature = recipe.signature
@@ -70,13 +69,14 @@ def run(recipe: Recipe, module: Any, args: tuple[Any, ...], kwargs: dict[str, An
     weights, dtypes = gathered
     needs_gradient = is_grad_enabled() and _needs_gradient(given, weights)
     if compiling:
-        manner = _manner_for_compiler(recipe, module, given, checked[0], dtypes, x, needs_gradient)
+        guards, manner = None, _manner_for_compiler(recipe, module, given, checked[0], dtypes, x, needs_gradient)
     else:
-        manner = _manner(recipe, module, given, checked[0], dtypes, x, needs_gradient)
+        guards, manner = _proof(recipe, module, given, checked[0], dtypes, x, needs_gradient)
     if type(manner) is Declined:
         return manner
 
     call = Call(module, given, weights, manner, needs_gradient)
+    call.guards = guards
     try:
         result = recipe.compute(call)
     except Unserved as unserved:
@@ -99,7 +99,7 @@ def _autocast_dtype(x: Tensor) -> torch.dtype | None:
     return torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else None
 
 
-def _manner(
+def _proof(
     recipe: Recipe, module: Any, given: Inputs, parts: Any, dtypes: list[Any], x: Tensor, needs_gradient: bool
 ) -> Any:
     # Small calls are bound by this function. All that it decides follows from this key and the guards.
@@ -108,15 +108,15 @@ def _manner(
     for value in given.values():
         if (kind := type(value)) is Tensor or kind is nn.Parameter:
             if value.is_nested:
-                return NOT_PLAIN
+                return _NO_GUARDS, NOT_PLAIN
             key += value.shape, value.stride(), value.dtype, value.device, value.requires_grad
         else:
             key.append(value if kind in _FLAGS else kind)
     if recipe.signature.takes_any_keyword:
         key += given
-    for guards, verdict in recipe.proofs.get(frozen := tuple(key), ()):
-        if guards.hold(parts):
-            return verdict
+    for proof in recipe.proofs.get(frozen := tuple(key), ()):
+        if proof.guards.hold(parts):
+            return proof
 
     arguments = {name: _without_values(value) for name, value in given.items()}
     form = Form(arguments, x.device, autocast, has_grad_mode, needs_gradient)
@@ -148,11 +148,11 @@ def _objection(given: Inputs, dtypes: list[Any]) -> Declined | None:
 
 def _new_proof(
     recipe: Recipe, module: Any, key: Hashable, form: Form, declined: Declined | None, is_open: bool
-) -> Manner | Declined:
+) -> Proof:
     if not declined and (obstacle := _obstacle(form.device)):
         declined = Declined(obstacle)
     if len(recipe.proofs.get(key, ())) >= _MOST_PROOFS:
-        return Declined("what its forward reads keeps changing")
+        return Proof(_NO_GUARDS, Declined("what its forward reads keeps changing"))
     capturing = is_capturing()
     try:
         # Kernels that have never run cannot be loaded inside a capture.
@@ -164,11 +164,11 @@ def _new_proof(
         proof = Proof(_NO_GUARDS, declined) if declined else on_fresh_thread(proving, device)
     except Untimely:
         when = "came inside a CUDA graph capture" if capturing else "has open sizes, on which its operations depend"
-        return Declined(f"its first call of this form {when}")
+        return Proof(_NO_GUARDS, Declined(f"its first call of this form {when}"))
     if len(recipe.proofs) >= _MOST_FORMS:
         recipe.proofs.clear()
     recipe.proofs.setdefault(key, []).append(proof)
-    return proof.verdict
+    return proof
 
 
 def _obstacle(device: torch.device) -> str | None:
@@ -215,7 +215,7 @@ def verdict_for_compiler(module: Any, arguments: Any, modes: Any, *guarded: Any)
     for form in forms:
         key = (id(type(module)), backend_setting(), repr(form), guarded)
         known = (each.verdict for each in recipe.proofs.get(key, ()) if each.guards.hold(parts))
-        found = next(known, None) or _new_proof(recipe, module, key, form, None, is_open=len(forms) > 1)
+        found = next(known, None) or _new_proof(recipe, module, key, form, None, is_open=len(forms) > 1).verdict
         if isinstance(found, Declined) or (verdict and found != verdict):
             return _REFUSED + str(found)
         verdict = found

@@ -4,12 +4,12 @@ import inspect
 import itertools
 import math
 import re
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, is_grad_enabled, nn
 
 from trinorm.ops.arguments import FLOAT_DTYPES
 from trinorm.ops.norm.api import layer_norm, rms_norm
@@ -24,7 +24,11 @@ from trinorm.patch.proof.shapes import order_of
 from trinorm.patch.proof.terms import NORMS, Terms
 from trinorm.patch.proof.unfit import Unfit
 from trinorm.patch.recipe import Recipe, Recogniser
+from trinorm.patch.summary import RAN_FUSED, RAN_ON_TORCH
 from trinorm.patch.weights import Source
+from trinorm.runtime.arithmetic import autocast_dtype
+from trinorm.runtime.attempt import attempt
+from trinorm.runtime.internals import may_autocast
 
 if TYPE_CHECKING:
     from trinorm.patch.judge import Judge
@@ -33,6 +37,8 @@ Found = TypeVar("Found", bound="NormRecipe")
 
 _COMPILED = Declined("the compiler fuses its code with the residual sum and the casts around it")
 _SMALL = Declined(TOO_SMALL)
+_FUSED = RAN_FUSED, ""
+_MOST_LAUNCHES = 256
 OTHER_ORDER = "its result keeps an order in memory that the kernels do not write"
 # Channels-first and grouped norms agree with the formula at some ranks only.
 _LEADING_SHAPES = ((4, 6), (2, 3, 4))
@@ -55,6 +61,7 @@ class NormRecipe(Recipe):
     weight_offset: float = 0.0
     eps: float | None = None  # None where it follows the dtype
     torch_width: int = 0  # of the rows, if the module runs torch's fused kernel
+    launches: dict[Hashable, Any] = field(default_factory=dict, init=False, compare=False, repr=False)
 
     @property
     def description(self) -> str:
@@ -63,12 +70,30 @@ class NormRecipe(Recipe):
     def claim(self) -> Any:
         return self.shape, self.center, self.weight_offset, self.eps
 
-    def early_objection(self, module: Any, args: tuple[Any, ...], is_compiling: bool) -> Declined | None:
+    def shortcut(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], is_compiling: bool) -> Any:
+        """Repeats a launch whose form was proved. The usual steps would take longer than a small norm's kernel."""
         if is_compiling:
             return _COMPILED
-        if self.torch_width and args and is_small(args[0], module._parameters.get("weight"), self.torch_width):
+        if len(args) != 1 or kwargs or type(x := args[0]) is not Tensor or x.is_nested:
+            return None
+        held = module.__dict__
+        parameters = held["_parameters"]
+        if self.torch_width and is_small(x, parameters.get("weight"), self.torch_width):
             return _SMALL
-        return None
+        known = self.launches.get(_form_key(module, x, parameters))
+        if known is None or held["_modules"] or not known[0].hold({"": held}):
+            return None
+        _, operation, shape, weight, bias, eps, offset, dtype = known
+        if bias is None:
+            y, why_not = attempt(
+                operation, x, shape, parameters[weight], eps=eps, weight_offset=offset, out_dtype=dtype
+            )
+        else:
+            vectors = parameters[weight], parameters[bias]
+            y, why_not = attempt(operation, x, shape, *vectors, eps, weight_offset=offset, out_dtype=dtype)
+        if y is not None:
+            held[state.CALLS][_FUSED if why_not is None else (RAN_ON_TORCH, why_not)] += 1
+        return y
 
     def objection(self, given: Inputs, needs_gradient: bool) -> Declined | None:
         x = given[self.signature.inputs[0]]
@@ -82,6 +107,12 @@ class NormRecipe(Recipe):
         out_dtype, (follows_dtype, *order) = call.manner
         eps = torch.finfo(x.dtype if follows_dtype else torch.float32).eps if self.eps is None else self.eps
         shape, weight, offset = self.shape or x.shape[-1:], weights.get("norm_weight"), self.weight_offset
+        (source,), parameters = self.sources[""], call.module._parameters
+        if call.guards and not order and source.weight in parameters and source.bias in (None, *parameters):
+            if len(self.launches) >= _MOST_LAUNCHES:
+                self.launches.clear()
+            launch = (layer_norm if self.center else rms_norm, shape, *source[1:3], eps, offset, out_dtype)
+            self.launches[_form_key(call.module, x, parameters)] = call.guards, *launch
         # Element-wise code keeps its input's order in memory, and its callers may `view` the result.
         rows = x.permute(order) if order else x
         if self.center:
@@ -117,6 +148,15 @@ class NormRecipe(Recipe):
         # A gradient, which only a large call compares here, is joined from tensors of every scale.
         is_close = error(own, ours) <= max(self.tolerance, 3 * torch.finfo(narrowest).eps)
         return is_close or (own.numel() > 1 << 21 and super().agrees(own, ours, narrowest))
+
+
+def _form_key(module: nn.Module, x: Tensor, parameters: dict[str, Any]) -> Hashable:
+    key: Any = (id(type(module)), x.shape, x.stride(), x.dtype, x.device, may_autocast() and autocast_dtype(x))
+    for each in parameters.values():
+        key += (type(each), each.dtype) if each is not None else (None,)
+    if is_grad_enabled():
+        key += tuple([each is not None and each.requires_grad for each in (x, *parameters.values())])
+    return key
 
 
 def one_tensor(own: Outcome) -> Tensor:

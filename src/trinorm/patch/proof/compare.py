@@ -166,7 +166,7 @@ def agree_overall(actual: Tensor, exact: Tensor, narrowest: torch.dtype) -> bool
 
 def _first_manner(recipe: "Recipe", own: Outcome, check: Callable[[Manner], None]) -> Manner:
     failures = []
-    if not any(True for _ in tensors_in(own.result)):
+    if not tensors_in(own.result):
         raise Unfit("it returns no tensor")
     for manner in recipe.manners(own):
         try:

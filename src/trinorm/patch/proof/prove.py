@@ -77,7 +77,8 @@ def searched(recipe: "Recipe", module: nn.Module, form: Form, search: Callable[[
 
 def _compare(recipe: "Recipe", module: nn.Module, form: Form, real: Trace, may_compute: Any) -> dict[str, Any]:
     probe, sizes = form, _fixed_sizes(recipe, module, form, real)
-    small = _with_lengths(recipe, form, lambda rank, size: min(size, _LEAST_LENGTH + rank))
+    # Code that halves a length takes other slices of an odd one.
+    small = _with_lengths(recipe, form, lambda rank, size: min(size, _LEAST_LENGTH + 2 * rank + 1 - size % 2))
     if small != form and (shrunk := trace(recipe, module, small)).key == real.key:
         fixed = _fixed_sizes(recipe, module, small, shrunk)
         if _fits(real.sizes, fixed):
@@ -118,7 +119,7 @@ def _with_lengths(recipe: "Recipe", form: Form, change: Callable[[int, int], int
 
 def _fixed_sizes(recipe: "Recipe", module: nn.Module, form: Form, seen: Trace) -> list[int | None]:
     """The sizes that do not follow the lengths, such as a number of heads. A verdict holds for those only."""
-    longer = trace(recipe, module, _with_lengths(recipe, form, lambda rank, size: size + 1))
+    longer = trace(recipe, module, _with_lengths(recipe, form, lambda rank, size: size + 2))
     others = longer.sizes if longer.key == seen.key else seen.sizes
     return [size if size == other else None for size, other in zip(seen.sizes, others, strict=True)]
 

@@ -9,6 +9,7 @@ import types
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.autograd.function import FunctionCtx
 
@@ -29,8 +30,6 @@ _REFUSED = {
 _CONTAINERS = (list, dict, set)
 _DEEPEST = 6  # containers can hold themselves
 _OF_EVERY_MODULE = frozenset({*dir(nn.Module), *vars(nn.Module())} - {"training", "forward"})
-# A linear map never reads them, but they tell when another size has taken its place.
-_SIZES = ("in_features", "out_features")
 
 
 class _Read(NamedTuple):
@@ -78,10 +77,13 @@ class Reads:
         if any(name in held[kind] for kind in ("_parameters", "_buffers", "_modules")):
             return
         self._follow(cls, ())
-        self._read_from(cls, name)
+        if name not in held:
+            self._read_from(cls, name)
         value = held.get(name, ABSENT)
         if name == "forward":
-            self._attributes.update({(path, size): None for size in _SIZES if size in held})
+            # A linear map never reads it, but it tells when one of another size has taken its place.
+            if "out_features" in held:
+                self._attributes[path, "out_features"] = None
         # Each of einops's layers has plans of its own, made from its pattern.
         elif not isinstance(value, Tensor) and (state.is_plain(value) or not cls.__module__.startswith("einops.")):
             self._attributes[path, name] = None
@@ -195,7 +197,10 @@ class Reads:
             return
         members: Iterable[Any] = ()
         if isinstance(value, types.ModuleType):
-            if value.__name__.partition(".")[0] not in sys.stdlib_module_names:
+            # Programs replace the functions of torch's layers. Its other names are taken to stay.
+            if value in (torch, nn) and "functional" in names:
+                self._read_namespace(vars(nn.functional), names)
+            elif value is nn.functional or not _is_library(value.__name__):
                 self._read_namespace(vars(value), names)
         elif isinstance(value, (tuple, *_CONTAINERS)):
             if not isinstance(value, tuple):

@@ -4,7 +4,7 @@ Torch's own rules for most of them are written in Python, and take seconds to im
 runs on a miniature instead: CPU tensors in which each size stands for one of the real ones.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,16 +13,21 @@ from torch import Tensor
 from trinorm.patch.proof.terms import MOVES, PRODUCTS
 
 _NATIVE = MOVES | {"pad", "unfold"}
-_LIKE_THE_FIRST = ("layer_norm", "rms_norm", "empty_like", "zeros_like", "ones_like")
+_LIKE_THE_FIRST = ("layer_norm", "rms_norm", "clone", "empty_like", "zeros_like", "ones_like")
 _WIDENED_BY_CUDA_AUTOCAST = ("layer_norm", "softmax", "sum", "pow", "rsqrt", "norm", "reciprocal")
 
 
-def tensors_in(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, tuple | list | dict):
-        for member in value.values() if isinstance(value, dict) else value:
-            yield from tensors_in(member)
+def tensors_in(value: Any) -> list[Tensor]:
+    # Without recursion: this runs under Python's profiler, which makes each call dear.
+    found, pending = [], [value]
+    for each in pending:
+        if type(each) in (tuple, list, dict):
+            pending += each.values() if type(each) is dict else each
+        elif isinstance(each, Tensor):
+            found += [each]
+        elif isinstance(each, tuple):
+            pending += each
+    return found
 
 
 def mapped(function: Callable[[Any], Any], value: Any, kind: Any = Tensor) -> Any:
@@ -49,7 +54,7 @@ def blank(shape: Sequence[int], order: Sequence[int], dtype: torch.dtype, device
 
 def on_meta(name: str, function: Any, args: Any, kwargs: Any, device_type: str) -> Any:
     """Under the autocast of the device that the tensors stand for."""
-    tensors = list(tensors_in((args, kwargs)))
+    tensors = tensors_in([*args, *kwargs.values()])
     if name in ("arange", "tensor") and kwargs.get("device") is not None:
         return function(*args, **{**kwargs, "device": "cpu"}).to("meta")
     if not any(tensor.is_meta for tensor in tensors):
@@ -59,7 +64,8 @@ def on_meta(name: str, function: Any, args: Any, kwargs: Any, device_type: str) 
     first, autocasts = tensors[0], torch.is_autocast_enabled(device_type)
     dtype = torch.float32 if autocasts and device_type == "cuda" and name in _WIDENED_BY_CUDA_AUTOCAST else None
     if name in _LIKE_THE_FIRST:
-        order = range(first.dim()) if name == "layer_norm" else order_of(first)
+        is_contiguous = name == "layer_norm" or kwargs.get("memory_format") is torch.contiguous_format
+        order = range(first.dim()) if is_contiguous else order_of(first)
         return blank(first.shape, order, kwargs.get("dtype") or dtype or first.dtype)
     if name in _NATIVE:
         return function(*args, **kwargs)

@@ -52,6 +52,7 @@ class Watch(TorchFunctionMode):
         self._numbers, self._is_paused, self._refusal = itertools.count(), False, ""
         self._generator = torch.Generator().manual_seed(1)
         self._mark = object()
+        self._asked: set[tuple[str, str]] = set()
 
     @contextlib.contextmanager
     def over(self, tensors: Iterable[Tensor]) -> Iterator[None]:
@@ -83,7 +84,8 @@ class Watch(TorchFunctionMode):
                 self.reads.is_paused = was_paused
 
     def note_read(self, path: str, part: Any, name: str) -> None:
-        if self.reads and not self._is_paused:
+        if self.reads and not self._is_paused and (path, name) not in self._asked:
+            self._asked.add((path, name))
             with self.paused():
                 self.reads.attribute(path, part, name)
 
@@ -95,7 +97,7 @@ class Watch(TorchFunctionMode):
         if self.layers is None:
             return part.forward(*args, **kwargs)
         with self.paused():
-            x = next(tensors_in((args, kwargs))).clone()
+            x = tensors_in([*args, *kwargs.values()])[0].clone()
         y = part.forward(*args, **kwargs)
         with self.paused():
             self.layers.setdefault(path, (x, mapped(Tensor.clone, y)))
@@ -117,10 +119,10 @@ class Watch(TorchFunctionMode):
         if name == "rand_like":
             like, name, function = args[0], "rand", torch.rand
             args, kwargs = (like.shape,), {"dtype": like.dtype, "device": like.device, **kwargs}
-        operands = self._operands((args, kwargs))
+        operands = self._operands([*args, *kwargs.values()])
         if self.is_own:
             self.terms.admit(name)
-        if self.reads:
+        if self.reads and torch.device in map(type, (*args, *kwargs.values())):
             args, kwargs = mapped(self._real_device, (args, kwargs), torch.device)
         if name in ("rand", "randn", "dropout"):
             result = self._draw(name, function, args, kwargs)
@@ -158,7 +160,7 @@ class Watch(TorchFunctionMode):
     def _stub(self, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Both sides call this child, so its arguments are compared, and its result may be any."""
         values = [*args, *kwargs.values()]
-        tensors = list(tensors_in(values))
+        tensors = tensors_in(values)
         flags = tuple(sorted(repr(value) for value in values if not isinstance(value, Tensor) and value))
         self.steps.append(Step(f"child {path}", flags, self._operands(values)))
         self.events.append((f"child {path}", flags, *(tensor.dtype for tensor in tensors)))
@@ -171,7 +173,7 @@ class Watch(TorchFunctionMode):
             self.returned.append(drawn)
             return drawn.clone()
 
-        result = mapped(like, self.called[path](next(tensors_in((args, kwargs)))))
+        result = mapped(like, self.called[path](tensors_in([*args, *kwargs.values()])[0]))
         self._number(tensors_in(result))
         return result
 
@@ -186,7 +188,7 @@ class Watch(TorchFunctionMode):
             vars(tensor)[_NUMBER] = self._mark, next(self._numbers)
 
     def _record(self, name: str, operands: tuple[int, ...], args: Any, kwargs: dict[str, Any], result: Any) -> None:
-        results = list(tensors_in(result))
+        results = tensors_in(result)
         others = list(_leaves([args[2:] if name == "setitem" else args, list(kwargs.items())]))
         counts_integers = name not in _WITH_DIMENSIONS or name == "setitem"
         constants = [each for each in others if type(each) is float or (counts_integers and type(each) is int)]
