@@ -12,7 +12,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import trinorm
-from trinorm.patch.call import Call
+from trinorm.patch.call import Call, Manner
+from trinorm.patch.proof.form import Form, dense
+from trinorm.patch.proof.prove import prove
 from trinorm.patch.state import recipe_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using a non-tuple sequence")
@@ -130,6 +132,19 @@ def test_kernel_flags_need_no_package_and_keep_the_input(family, flags, block, z
     patched, module, arguments, report = block(family)
     assert_same(seeded(patched, arguments, z, mask, **flags), seeded(module, arguments, z, mask), 1e-4)
     assert served(report)[""] == 1
+
+
+@pytest.mark.parametrize("family", ["boltz2", "openfold3", "openfold3_template", "protenix", "esmfold2"])
+def test_a_long_input_is_proved_at_a_small_shape(family, block, device):
+    patched, _, arguments, _ = block(family)
+    recipe = recipe_of(patched)
+    for length in (384, 2001):
+        z, mask = torch.empty(1, length, length, 16, device="meta"), torch.empty(1, length, length, device="meta")
+        given = recipe.signature.bind(arguments(z, mask), {})
+        given |= {"inplace_safe": True, "chunk_size": 256} if "inplace_safe" in given else {}
+        blanks = {name: dense(*each.shape) for name, each in given.items() if torch.is_tensor(each)}
+        proof = prove(recipe, patched, Form(given | blanks, device), lambda is_large: not is_large)
+        assert isinstance(proof.verdict, Manner), proof.verdict
 
 
 def test_low_memory_overwrites_only_its_own_tensors(block, z, mask):

@@ -1,6 +1,7 @@
 """Modules that look right on one small input, and are not. Each must give its own result when patched."""
 
 import functools
+import importlib
 import math
 import random
 import threading
@@ -174,6 +175,17 @@ def test_a_branch_that_changes_no_value_is_proved_at_its_own_shape(device):
         x = torch.randn(rows, 16, device=device)
         with torch.no_grad(), ours("transition"):
             assert_same(patched(x), module(x), 1e-4)
+
+
+def test_a_proof_takes_no_more_memory_than_it_is_allowed(device, monkeypatch):
+    def forward(module, x):
+        return torch.cat([FeedForward.forward(module, rows) for rows in x.split(1000)])
+
+    monkeypatch.setattr(importlib.import_module("trinorm.patch.proof.prove"), "_MOST_ELEMENTS", 40_000)
+    patched, report = with_patched_copy(subclass(FeedForward(), forward=forward).to(device))
+    with torch.no_grad(), ours():
+        patched(torch.randn(5000, 16, device=device))
+    assert "too large for a proof" in str(report.fell_back)
 
 
 def test_a_chunk_size_that_changes_values_keeps_the_own_forward(z, device):

@@ -113,6 +113,10 @@ class Recipe(ABC):
         is_mask = not (self.channels(name) and blank.dtype.is_floating_point)
         return probe.mask(blank.shape) if is_mask else probe.rows(blank.shape, (-4, 1))
 
+    def weights(self, draw: Callable[[Any, torch.dtype], Tensor]) -> Callable[[Any, torch.dtype], Tensor]:
+        """How a stand-in gets a weight of some shape and dtype. A large model may share them."""
+        return draw
+
     def manners(self, own: Outcome) -> Iterable[Manner]:
         """Those that might give the module's own outcome."""
         return [Manner(tensors_in(own.result)[0].dtype)]

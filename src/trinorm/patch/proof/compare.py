@@ -41,9 +41,10 @@ class Bench:
     ) -> None:
         self.recipe, self.form, self.dtype = recipe, form, dtype
         probe = Probe(form.device)
+        draw = recipe.weights(lambda shape, dtype: (probe.weight(shape) * weight_scale).to(dtype))
 
         def values(tensor: Tensor) -> Tensor:
-            drawn = (probe.weight(tensor.shape) * weight_scale).to(self._dtype_of(tensor.dtype))
+            drawn = draw(tensor.shape, self._dtype_of(tensor.dtype))
             return drawn.requires_grad_(form.needs_gradient and drawn.is_floating_point())
 
         self.twin = twin_in(form, recipe, module, values, dtype and _SMALL_CHUNK)

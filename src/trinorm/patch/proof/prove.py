@@ -29,6 +29,8 @@ if TYPE_CHECKING:
 # Sizes below this one stay in a probe: they count samples or templates, which code may loop over.
 _LEAST_LENGTH = 5
 _MOST_SMALL_ELEMENTS = 1 << 21
+# Of any tensor in a proof. Without its kernels, a model's own code may take far more memory than the user's job has.
+_MOST_ELEMENTS = 1 << 29
 _MOST_VERDICTS = 64  # for one set of operations
 
 
@@ -76,13 +78,9 @@ def searched(recipe: "Recipe", module: nn.Module, form: Form, search: Callable[[
 
 
 def _compare(recipe: "Recipe", module: nn.Module, form: Form, real: Trace, may_compute: Any) -> dict[str, Any]:
-    probe, sizes = form, _fixed_sizes(recipe, module, form, real)
-    # Code that halves a length takes other slices of an odd one.
-    small = _with_lengths(recipe, form, lambda rank, size: min(size, _LEAST_LENGTH + 2 * rank + 1 - size % 2))
-    if small != form and (shrunk := trace(recipe, module, small)).key == real.key:
-        fixed = _fixed_sizes(recipe, module, small, shrunk)
-        if _fits(real.sizes, fixed):
-            probe, sizes = small, fixed
+    probe, seen, sizes = _smallest_alike(recipe, module, form, real)
+    if seen.largest > _MOST_ELEMENTS:
+        raise Unfit("its operations depend on its shapes, which are too large for a proof")
     is_small = all(math.prod(each.shape) <= _MOST_SMALL_ELEMENTS for each in probe.blanks.values())
     if not may_compute(not is_small):
         raise Untimely
@@ -96,6 +94,27 @@ def _compare(recipe: "Recipe", module: nn.Module, form: Form, real: Trace, may_c
         return compare_as_called(recipe, module, probe, is_small).as_text()
 
     return {"sizes": sizes, **_outcome_of("manner", manner)}
+
+
+def _smallest_alike(recipe: "Recipe", module: nn.Module, form: Form, real: Trace) -> tuple[Form, Trace, list[Any]]:
+    """A form that takes the same operations, with its trace and its fixed sizes."""
+    # Code that halves a length takes other slices of an odd one.
+    small = _with_lengths(recipe, form, lambda rank, size: min(size, _LEAST_LENGTH + 2 * rank + 1 - size % 2))
+    # Protenix's transition goes by its last length alone.
+    long = small.resized(
+        {name: _with_last_length(each.shape, form.blanks[name].shape) for name, each in small.blanks.items()}
+    )
+    for probe in (small, long):
+        if probe != form and (seen := trace(recipe, module, probe)).key == real.key:
+            sizes = _fixed_sizes(recipe, module, probe, seen)
+            if _fits(real.sizes, sizes):
+                return probe, seen, sizes
+    return form, real, _fixed_sizes(recipe, module, form, real)
+
+
+def _with_last_length(small: tuple[int, ...], real: tuple[int, ...]) -> tuple[int, ...]:
+    last = max((axis for axis, size in enumerate(small) if size != real[axis]), default=0)
+    return (*small[:last], *real[last:])
 
 
 def _outcome_of(name: str, find: Callable[[], Any]) -> dict[str, Any]:

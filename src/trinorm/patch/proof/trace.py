@@ -27,6 +27,7 @@ _ONE_CHUNK = 1 << 30
 class Trace(NamedTuple):
     key: str  # a fingerprint of all that a verdict depends on, but for the sizes
     sizes: list[int]
+    largest: int  # the most elements of any tensor
     reads: Reads
     refusal: Unfit | None
 
@@ -52,7 +53,7 @@ def trace(recipe: "Recipe", module: nn.Module, form: Form) -> Trace:
             if recipe.signature.is_outdated():
                 raise Unfit("a default of its arguments has changed since patch")
     except Unfit as unfit:
-        return Trace("", [], reads, unfit)
+        return Trace("", [], 0, reads, unfit)
     facts = (
         recipe.identity(),
         [(each.shape, each.dtype) for each in weights],
@@ -62,7 +63,7 @@ def trace(recipe: "Recipe", module: nn.Module, form: Form) -> Trace:
         [vars(each).get("_trinorm_number", (None, None))[1] for each in tensors_in(result)],
         [part["training"] for part in parts_of(twin).values()],
     )
-    return Trace(key_of(reads.fingerprint(), watch.steps, facts), watch.sizes, reads, None)
+    return Trace(key_of(reads.fingerprint(), watch.steps, facts), watch.sizes, watch.largest, reads, None)
 
 
 def twin_in(form: Form, recipe: "Recipe", module: nn.Module, values: Any, chunk: int | None) -> Any:

@@ -1,6 +1,7 @@
 """A stand-in for a module: its classes and attributes, with other tensors, and no switch, hook or adapter."""
 
 import functools
+import inspect
 from collections.abc import Callable, Container
 from typing import Any
 
@@ -11,7 +12,7 @@ from trinorm.patch.proof.outline import StandIns
 from trinorm.patch.proof.unfit import Unfit
 from trinorm.patch.proof.watch import running
 
-_PATH = "_trinorm_path"
+_PATH, _CHUNKS = "_trinorm_path", "_trinorm_chunks"
 
 
 def twin_of(
@@ -22,11 +23,13 @@ def twin_of(
     chunk: int | None = None,
     path: str = "",
 ) -> Any:
-    """`values` makes each tensor. The parts in `called` are empty, and `chunk` replaces the attributes' chunk sizes."""
+    """`values` makes each tensor. The parts in `called` are empty, and `chunk` is every chunk size in it."""
     cls = nn.Module if path in called else type(module)
     twin: Any = object.__new__(_watched_class(cls, id(cls), _replaced_methods(cls, stand_ins)))
     held = vars(twin)
     held.update(vars(nn.Module()), training=module.training, **{_PATH: path})
+    if chunk and path:
+        held[_CHUNKS] = [(name, index, chunk) for name, index in _chunk_defaults(state.own_method(cls, "forward"))]
     if path in called:
         return twin
     for name, value in state.attributes(module).items():
@@ -49,6 +52,13 @@ def parts_of(twin: nn.Module) -> dict[str, dict[str, Any]]:
 def standing_in(function: Any, stand_ins: StandIns) -> Any:
     make = stand_ins.get(f"{getattr(function, '__module__', '')}.{getattr(function, '__qualname__', '')}")
     return make(function) if make else function
+
+
+@functools.cache
+def _chunk_defaults(forward: Any) -> list[tuple[str, int]]:
+    """The names and positions of the chunk sizes that a parent need not pass."""
+    parameters = enumerate(inspect.signature(forward).parameters.values())
+    return [(each.name, index) for index, each in parameters if "chunk" in each.name and type(each.default) is int]
 
 
 def _replaced_methods(cls: type, stand_ins: StandIns) -> tuple[tuple[str, Any], ...]:
@@ -75,6 +85,7 @@ def _watched_class(cls: Any, identity: int, replaced: tuple[tuple[str, Any], ...
     def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
         # Past torch's own, which would show the call to every global hook.
         watch = running.watch
+        kwargs = {**{name: size for name, index, size in vars(self).get(_CHUNKS, ()) if index > len(args)}, **kwargs}
         return watch.call(vars(self)[_PATH], self, args, kwargs) if watch else self.forward(*args, **kwargs)
 
     methods = {each.__name__: each for each in (__getattribute__, __setattr__, __call__)}

@@ -44,6 +44,7 @@ class Watch(TorchFunctionMode):
         self.needs_gradient = False
         self.steps: list[Step] = []
         self.sizes: list[int] = []  # of each reshaped tensor
+        self.largest = 0
         self.events: list[tuple[Any, ...]] = []  # the draws and the calls of children, whose order matters
         self.passed: list[Tensor] = []  # to the children that are called
         self.returned: list[Tensor] = []  # by them
@@ -197,6 +198,7 @@ class Watch(TorchFunctionMode):
         context: list[Any] = [operands, settings, [(each.dtype, each.dim()) for each in results]]
         if name in SELECTIONS:
             context.append(_share(args[0], args[0][args[1]] if name == "setitem" else result))
+        self.largest = max([self.largest, *map(Tensor.numel, results)])
         if name in RESHAPES:
             self.sizes += result.shape
         if name == "linear":
