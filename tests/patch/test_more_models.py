@@ -1,4 +1,4 @@
-"""boltz-community, BoltzGen, OpenDDE and RF3, and what is particular to the first three models."""
+"""boltz-community, BoltzGen, OpenDDE, RF3, and the CUDA norm of Protenix."""
 
 import importlib
 import sys
@@ -167,8 +167,8 @@ def test_protenixs_extension_is_taken_for_a_layer_norm(z, device, monkeypatch):
         return F.layer_norm(x, shape, weight, bias, eps), None, None
 
     kernels = SimpleNamespace(forward_with_both_affine=extension)
+    load("protenix.model")
     with mock.patch.dict(sys.modules, fast_layer_norm_cuda_v2=kernels):
-        load("protenix.model")
         sys.modules.pop("protenix.model.layer_norm.layer_norm", None)
         norm = load("protenix.model.layer_norm.layer_norm").FusedLayerNorm(WIDTH)
     modules, report = both(norm, device, "layer_norm")

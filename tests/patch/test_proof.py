@@ -91,6 +91,15 @@ def test_a_block_with_a_switch_in_a_buffer_is_left_alone(z, mask, device):
     assert block(z, mask) is z
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit")
+def test_a_norm_whose_work_cannot_be_watched_is_left_alone():
+    def repaired(x, weight, bias):
+        return F.layer_norm(x.nan_to_num(), [8], weight, bias)
+
+    scripted = torch.jit.script(repaired)
+    assert not trinorm.patch(subclass(nn.LayerNorm(8), forward=lambda m, x: scripted(x, m.weight, m.bias))).switched
+
+
 def test_a_norm_that_repairs_its_input_is_left_alone(device):
     norm = subclass(nn.LayerNorm(8), forward=lambda m, x: nn.LayerNorm.forward(m, x.nan_to_num())).to(device)
     assert "nan_to_num" in trinorm.patch(norm).skipped[""]

@@ -117,7 +117,7 @@ def test_no_norm_class_is_wrong(transformers, device):
             continue
         patched, report = with_patched_copy(norm := randomized(norm).to(device))
         if "" not in report.switched:
-            outcomes[cls] = "skipped", report.skipped[""]
+            outcomes[cls] = "skipped", "its submodules are judged" if norm._modules else report.skipped[""]
             continue
         outcomes[cls] = "switched", report.switched[""]
         gate = [torch.randn_like(x)] if "gate" in report.switched[""] else []
@@ -134,6 +134,7 @@ def test_no_norm_class_is_wrong(transformers, device):
     print(f"\ntransformers {transformers.__version__}: {len(outcomes)} classes")
     for (outcome, detail), count in collections.Counter(outcomes.values()).most_common():
         print(count, outcome, detail, sep="\t")
+    assert sum(outcome == "switched" for outcome, _ in outcomes.values()) >= 220
     by_name = {cls.__name__: outcome for cls, outcome in outcomes.items()}
     assert by_name["LlamaRMSNorm"] == by_name["T5LayerNorm"] == by_name["Gemma3nRMSNorm"] == ("switched", "rms_norm")
     assert by_name["GemmaRMSNorm"] == by_name["Qwen3NextRMSNorm"] == ("switched", "rms_norm, 1 + weight")

@@ -38,7 +38,8 @@ def _with_shortcut(_trinorm_own: Any, original: Any, switched: Callable[..., Any
         small_calls.is_small,
         torch.compiler.is_dynamo_compiling,
     )
-    functions, name, kernel = vars(F), function.__name__, torch.layer_norm if centers else torch.rms_norm
+    functions, name = vars(F), function.__name__
+    kernel: Any = torch.layer_norm if centers else torch.rms_norm
     recipe_name, calls_name, outcome = state.RECIPE, state.CALLS, (RAN_ON_TORCH, small_calls.TOO_SMALL)
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:

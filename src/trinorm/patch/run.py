@@ -54,16 +54,18 @@ def run(recipe: Recipe, module: Any, args: tuple[Any, ...], kwargs: dict[str, An
     given = signature.bind(args, kwargs)
     if given is None:
         return OTHER_ARGUMENTS
-    x = given[signature.inputs[0]]
-    if type(x) not in _TENSORS:
-        x = next((value for value in given.values() if type(value) in _TENSORS), None)
-        if x is None:
-            return NOT_PLAIN
+    x: Any = None
+    for value in given.values():
+        if type(value) in _TENSORS:
+            x = value
+            break
+    if x is None:
+        return NOT_PLAIN
 
-    checked = recipe.outline.untouched_parts(module, x.device)
+    checked: Any = recipe.outline.untouched_parts(module, x.device)
     if type(checked) is Declined:
         return checked
-    gathered = gather(checked[0], checked[1], recipe.sources)
+    gathered: Any = gather(checked[0], checked[1], recipe.sources)
     if type(gathered) is Declined:
         return gathered
     weights, dtypes = gathered

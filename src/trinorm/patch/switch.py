@@ -98,7 +98,7 @@ def _switched_class(own: Any, method: str) -> Any:
     names = {"__module__": own.__module__, "__qualname__": own.__qualname__, "__doc__": own.__doc__}
     methods = {each.__name__: each for each in (_trinorm_verdict, __reduce_ex__, __setstate__)}
     methods |= {method: _as_own(detour(own, original, switched_method), original)}
-    switched = _equal_to_own(type(own))(own.__name__, (own,), {**names, **methods, RECIPE: None})
+    switched = _equal_to_own(own.__class__)(own.__name__, (own,), {**names, **methods, RECIPE: None})
     return switched
 
 

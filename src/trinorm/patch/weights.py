@@ -33,7 +33,8 @@ def gather(
 
     `parts` has each part's `__dict__`: attribute look-up on a module is slow, and a block would make sixty.
     """
-    groups, dtypes = {}, []
+    groups: dict[str, dict[str, Tensor]] = {}
+    dtypes = []
     for group, members in sources.items():
         weights = groups[group] = {}
         for path, weight_name, bias_name, roles in members:

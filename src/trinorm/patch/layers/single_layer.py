@@ -129,7 +129,7 @@ class SingleLayerRecipe(Recipe):
         x, pair, condition, mask = inputs["x"], inputs["pair"], inputs.get("condition"), inputs.get("mask")
         keywords = {"keys": inputs.get("keys"), "heads": self.heads, "eps": self.eps, **options}
         if condition is None:
-            keywords |= {"norm_weight": weights.get("norm_weight"), "norm_bias": weights.get("norm_bias")}
+            keywords["norm_weight"], keywords["norm_bias"] = weights.get("norm_weight"), weights.get("norm_bias")
             y = call.launch(pair_bias_attention, x, pair, AttentionWeights.among(weights), mask, **keywords)
         else:
             layer, update_mask = LayerWeights.among(weights), inputs.get("update_mask")

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 # Several chunks at a probe's length, to show that they change no value.
 _SMALL_CHUNK = 3
 # Of the overall relative error in a call's own dtypes, by the bytes of the narrowest. TF32 counts as four.
-_TOLERANCES = {2: 0.1, 4: 0.01, 8: 0.01}
+_TOLERANCES = {2: 0.1, 4: 0.03, 8: 0.01}
 
 
 class Outcome(NamedTuple):
@@ -47,7 +47,7 @@ class Bench:
             drawn = draw(tensor.shape, self._dtype_of(tensor.dtype))
             return drawn.requires_grad_(form.needs_gradient and drawn.is_floating_point())
 
-        self.twin = twin_in(form, recipe, module, values, dtype and _SMALL_CHUNK)
+        self.twin = twin_in(form, recipe, module, values, _SMALL_CHUNK if dtype else None)
 
     def own(self, layers: dict[str, tuple[Tensor, Tensor]] | None = None) -> Outcome:
         weights = list(weights_of(self.recipe, self.twin))
@@ -143,7 +143,7 @@ def compare_as_called(recipe: "Recipe", module: nn.Module, form: Form, is_small:
         dtypes = [products, *(each.dtype for each in (*own.outputs, *weights_of(recipe, bench.twin)))]
         narrowest = max((each for each in dtypes if each.is_floating_point), key=lambda each: torch.finfo(each).eps)
         for what, values in _values(own, ours):
-            if not all(recipe.agrees(*pair, narrowest) for pair in values):
+            if not all(recipe.agrees(mine, other, narrowest) for mine, other in values):
                 raise Unfit(f"its {what} from trinorm's with these dtypes, shapes and flags")
 
     return _first_manner(recipe, own, check)

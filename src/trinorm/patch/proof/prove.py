@@ -81,13 +81,13 @@ def _compare(recipe: "Recipe", module: nn.Module, form: Form, real: Trace, may_c
     probe, seen, sizes = _smallest_alike(recipe, module, form, real)
     if seen.largest > _MOST_ELEMENTS:
         raise Unfit("its operations depend on its shapes, which are too large for a proof")
-    is_small = all(math.prod(each.shape) <= _MOST_SMALL_ELEMENTS for each in probe.blanks.values())
+    is_small = form.is_sample or all(math.prod(each.shape) <= _MOST_SMALL_ELEMENTS for each in probe.blanks.values())
     if not may_compute(not is_small):
         raise Untimely
 
     def manner() -> str:
         exact = compare_exactly(recipe, module, probe) if is_small else None
-        dtypes = {each.dtype for each in (*probe.blanks.values(), *module.parameters())}
+        dtypes = {each.dtype for each in probe.blanks.values()} | {each.dtype for each in module.parameters()}
         is_exact = probe.device.type == "cpu" and not probe.autocast and dtypes == {torch.float32}
         if exact and (probe.is_sample or is_exact):
             return exact.as_text()

@@ -223,7 +223,7 @@ class Reads:
         if _is_library(str(function.__globals__.get("__name__"))) or state.is_detour(function.__code__):
             return
         cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-        places = [(cell, "cell_contents") for name, cell in cells if name != "__class__"]
+        places: list[tuple[Any, str]] = [(cell, "cell_contents") for name, cell in cells if name != "__class__"]
         places += [(function, name) for name in ("__defaults__", "__kwdefaults__") if getattr(function, name)]
         for owner, name in places:
             with contextlib.suppress(ValueError):  # a cell may be empty

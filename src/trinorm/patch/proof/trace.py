@@ -50,6 +50,7 @@ def trace(recipe: "Recipe", module: nn.Module, form: Form) -> Trace:
             watch.needs_gradient, weights = form.needs_gradient, list(weights_of(recipe, twin))
             with watch.over([*tensors_in(given), *weights]):
                 result = call_own(twin, recipe.signature, given)
+            returned = watch.numbers_of(result)
             if recipe.signature.is_outdated():
                 raise Unfit("a default of its arguments has changed since patch")
     except Unfit as unfit:
@@ -60,7 +61,7 @@ def trace(recipe: "Recipe", module: nn.Module, form: Form) -> Trace:
         {name: value for name, value in given.items() if state.is_plain(value)},
         {name: ([size == 1 for size in each.shape], *each[1:]) for name, each in form.blanks.items()},
         (form.device.type, *form[2:]),
-        [vars(each).get("_trinorm_number", (None, None))[1] for each in tensors_in(result)],
+        returned,
         [part["training"] for part in parts_of(twin).values()],
     )
     return Trace(key_of(reads.fingerprint(), watch.steps, facts), watch.sizes, watch.largest, reads, None)

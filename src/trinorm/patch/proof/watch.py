@@ -120,7 +120,7 @@ class Watch(TorchFunctionMode):
         if name == "rand_like":
             like, name, function = args[0], "rand", torch.rand
             args, kwargs = (like.shape,), {"dtype": like.dtype, "device": like.device, **kwargs}
-        operands = self._operands([*args, *kwargs.values()])
+        operands = self.numbers_of([*args, *kwargs.values()])
         if self.is_own:
             self.terms.admit(name)
         if self.reads and torch.device in map(type, (*args, *kwargs.values())):
@@ -163,7 +163,7 @@ class Watch(TorchFunctionMode):
         values = [*args, *kwargs.values()]
         tensors = tensors_in(values)
         flags = tuple(sorted(repr(value) for value in values if not isinstance(value, Tensor) and value))
-        self.steps.append(Step(f"child {path}", flags, self._operands(values)))
+        self.steps.append(Step(f"child {path}", flags, self.numbers_of(values)))
         self.events.append((f"child {path}", flags, *(tensor.dtype for tensor in tensors)))
         self.passed += [tensor.clone() for tensor in tensors]
 
@@ -178,7 +178,8 @@ class Watch(TorchFunctionMode):
         self._number(tensors_in(result))
         return result
 
-    def _operands(self, arguments: Any) -> tuple[int, ...]:
+    def numbers_of(self, arguments: Any) -> tuple[int, ...]:
+        """Those of the tensors among them, in the order in which the run got or made its tensors."""
         marks = [vars(tensor).get(_NUMBER, (None, -1)) for tensor in tensors_in(arguments)]
         if self.is_own and any(mark is not self._mark for mark, _ in marks):
             raise Unfit("its forward uses a tensor that is neither an input nor one of the formula's weights")
