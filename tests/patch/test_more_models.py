@@ -176,3 +176,12 @@ def test_protenixs_extension_is_taken_for_a_layer_norm(z, device, monkeypatch):
     with torch.autocast(device.type, torch.bfloat16):
         assert_same_calls(modules, z.bfloat16(), tolerance=1e-2)
     assert served(report) == {"": 2}
+
+
+def test_openddes_diffusion_layer_is_fused_unless_it_gets_a_second_bias(apart, device):
+    layer = load("opendde.model.modules.transformer").DiffusionTransformerBlock(WIDTH, WIDTH, WIDTH, 2)
+    modules, report = both(layer, device, "Protenix's diffusion layer")
+    a, s, z = (torch.randn(*shape, WIDTH, device=device) for shape in ((2, 5), (1, 5), (1, 5, 5)))
+    assert_same_calls(modules, a, s, z)
+    assert_same_calls(modules, a, s, z, extra_attn_bias=torch.randn(1, 5, 5, device=device))
+    assert served(report) == {"": 1}
