@@ -103,6 +103,20 @@ def test_one_layer_of_a_stack_may_change(z, device):
     assert list(report.fell_back) == ["1"]
 
 
+def test_a_norms_repeated_launch_is_guarded_too(z, device, monkeypatch):
+    class Norm(nn.LayerNorm):
+        def forward(self, x):
+            return super().forward(x) * GAIN
+
+    patched, _ = with_patched_copy(norm := randomized(Norm(16)).to(device))
+    with torch.no_grad():
+        with ours("norm") as calls:
+            assert_same(patched(z), patched(z), 0)
+        monkeypatch.setattr(HERE, "GAIN", 3)
+        assert len(calls) == 2
+        assert_same(patched(z), norm(z))
+
+
 def test_boltzs_dropout_function_may_be_replaced(z, mask, device, monkeypatch):
     patched, _ = with_patched_copy(block := randomized(folding.boltz_block()[0]).to(device).eval())
     with torch.no_grad():

@@ -98,12 +98,12 @@ def test_a_cpu_model_starts_neither_autograd_nor_cuda_nor_the_compiler():
 
 
 @pytest.mark.filterwarnings("ignore:`torch.jit")
-@pytest.mark.parametrize("convert", [torch.jit.script, torch.jit.trace])
+@pytest.mark.parametrize("convert", ["script", "trace"])
 def test_torchscript_gets_the_modules_own_code(convert, z, device):
     layers = [nn.LayerNorm(16), nn.Linear(16, 8), nn.ReLU(), nn.Linear(8, 16)]
     model = randomized(nn.Sequential(nn.Linear(16, 16), nn.LayerNorm(16), nn.Sequential(*layers))).to(device)
     patched, report = with_patched_copy(model)
-    converted = convert(patched, z) if convert is torch.jit.trace else convert(patched)
+    converted = torch.jit.trace(patched, z) if convert == "trace" else torch.jit.script(patched)
     assert list(report.switched) == ["1", "2"]
     assert_same(converted(z[0]), model(z[0]))
     with ours("norm", "transition"):

@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import trinorm
-from trinorm.patch.call import Call
 from trinorm.patch.summary import FELL_BACK
+from trinorm.runtime.attempt import attempt
 from trinorm.runtime.plan.launch import recording
 
 
@@ -39,26 +39,31 @@ def kernels(*operations):
     assert {names.get(name, name) for folder, name in places if folder == "ops"} == set(operations)
 
 
-switch = importlib.import_module("trinorm.patch.switch")
+call, norm, switch = (importlib.import_module(f"trinorm.patch.{name}") for name in ("call", "layers.norm", "switch"))
 _NAMES = {"layer_norm": "norm", "rms_norm": "norm", "triangle_multiply": "triangle"}
 
 
 @contextlib.contextmanager
 def ours(*operations):
     """Require that switched modules call exactly these operations. Yields the calls."""
-    calls, declined, launch, run = [], set(), Call.launch, switch.run
+    calls, declined, run = [], set(), switch.run
 
-    def spy(call, operation, *args, **keywords):
-        y = launch(call, operation, *args, **keywords)
-        calls.append((_NAMES.get(operation.__name__, operation.__name__), keywords))
-        return y
+    def spy(operation, *args, **keywords):
+        y, why_not = attempt(operation, *args, **keywords)
+        if y is not None:
+            calls.append((_NAMES.get(operation.__name__, operation.__name__), keywords))
+        return y, why_not
 
     def noting(*args):
         result = run(*args)
         declined.add(getattr(result, "reason", None))
         return result
 
-    with mock.patch.object(Call, "launch", spy), mock.patch.object(switch, "run", noting):
+    with (
+        mock.patch.object(call, "attempt", spy),
+        mock.patch.object(norm, "attempt", spy),
+        mock.patch.object(switch, "run", noting),
+    ):
         yield calls
     assert {operation for operation, _ in calls} == set(operations), declined
 
