@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from support.folding import load
+from support.unused_packages import NEEDED
 
 from trinorm.bench.suites.boltz_model import TINY
 
@@ -142,7 +143,7 @@ def test_boltz_and_its_affinity_model_never_import_an_installed_cuequivariance(b
     ("tool", "structure"), [("openfold3", "**/job_*_sample_5_model.cif"), ("protenix", "**/job_sample_4.cif")]
 )
 def test_the_other_tools_commands_write_structures(launch, tool, structure):
-    for package in (tool, "biotite", "rdkit", "ml_collections"):
+    for package in (tool, *NEEDED):
         load(package)
     launch.environment["PYTHONPATH"] += os.pathsep + str(Path(__file__).parent.parent)
     launch.environment.pop("LAYERNORM_TYPE")

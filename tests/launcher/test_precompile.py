@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from support.folding import load
+from support.unused_packages import NEEDED
 
 MESSAGE = "trinorm: Compiling kernels in the background."
 
@@ -43,6 +44,19 @@ from trinorm.launcher.precompile import compiler
 wanted = [call for call in compiler.calls_of("boltz", dict(precision=None, memory=None)) if call.name == "norm"][:2]
 triton.runtime.driver.set_active(compiler.CompileOnlyDriver(TARGETS["sm_80"]))
 print(len([launch.compile() for launch in compiler.launches_of(wanted, TARGETS["sm_80"])]))
+"""
+
+ON_A_CARD = """
+import glob, torch
+import boltz.model.layers.initialize
+from trinorm.launcher.precompile import compiler, start
+
+[process] = start._running
+assert process.wait() == 0
+binaries, facts = set(glob.glob("kernels/*/*.cubin")), compiler.device_facts(torch.device("cuda"))
+for launch in compiler.launches_of(compiler.calls_of("boltz", dict(precision=None, memory=None)), facts):
+    launch.compile()
+assert len(binaries) > 50 and set(glob.glob("kernels/*/*.cubin")) == binaries
 """
 
 PLANNING = """
@@ -89,6 +103,11 @@ def test_the_first_run_compiles_what_a_job_then_finds_and_the_second_nothing(col
     assert not output and MESSAGE not in errors
 
 
+@pytest.mark.gpu
+def test_the_cards_own_driver_finds_every_kernel(cold):
+    assert MESSAGE in cold(cold.write("job.py", ON_A_CARD))[1]
+
+
 def test_one_job_compiles_at_a_time_and_its_compiler_ends_with_it(cold):
     cold.write("compiler.py", COMPILER.format(300))
     with cold.start("job.py") as first:
@@ -110,7 +129,8 @@ def test_a_cache_that_cannot_be_written_costs_only_the_head_start(cold):
 
 @pytest.mark.parametrize("tool", ["boltz", "openfold3", "protenix"])
 def test_the_recorded_calls_give_the_kernels_of_todays_at_other_lengths(tool, launch):
-    load(tool)
+    for module in ["boltz.model.models.boltz2"] if tool == "boltz" else [tool, *NEEDED]:
+        load(module)
     launch.environment["PYTHONPATH"] += os.pathsep + str(Path(__file__).parent.parent)
     launch.environment.pop("LAYERNORM_TYPE")
     for found, needed in json.loads(python(launch, launch.write("job.py", PLANNING), tool).splitlines()[-1]):

@@ -8,7 +8,7 @@ import pytest
 import torch
 from support.folding import load
 
-from trinorm.launcher import protenix_norm, truncated_normal
+from trinorm.launcher import protenix_norm, tools, truncated_normal
 from trinorm.launcher.truncated_normal import TruncatedNormal
 
 THE_TOOLS_WEIGHTS = """
@@ -90,8 +90,8 @@ def test_any_other_call_is_scipys_own(truncnorm, changed):
 
 
 def test_each_tool_draws_the_same_weights_without_scipys_sampler(launch):
-    for package in ("boltz", "openfold3", "protenix"):
-        load(package)
+    for module in tools._INITIALIZERS.values():
+        load(module)
     launch(launch.write("job.py", THE_TOOLS_WEIGHTS))
 
 
@@ -137,18 +137,38 @@ def test_protenix_builds_no_extension(launch):
 
 
 @pytest.mark.skipif(importlib.util.find_spec("cuequivariance_torch") is not None, reason="cuEquivariance is installed")
-def test_a_built_extension_is_kept_and_only_rf3_finds_the_package_of_cuequivariance(launch):
+@pytest.mark.parametrize("is_forced", [False, True])
+def test_rf3_keeps_its_own_path_unless_the_program_chooses_cuequivariances(launch, is_forced):
     (launch.folder / "rf3" / "model" / "layers").mkdir(parents=True)
-    launch.write("fast_layer_norm_cuda_v2.py", "is_built = True")
-    launch.write("foundry.py", "import cuequivariance_torch")
-    launch.write("rf3/model/layers/attention.py", "import foundry, cuequivariance_torch as cuet")
-    program = """
+    probe = """
+        try:
+            import cuequivariance_torch
+            SHOULD_USE_CUEQUIVARIANCE = True
+        except ImportError:
+            SHOULD_USE_CUEQUIVARIANCE = False
+    """
+    layers = """
+        from foundry import SHOULD_USE_CUEQUIVARIANCE
+        if SHOULD_USE_CUEQUIVARIANCE:
+            import cuequivariance_torch as cuet
+    """
+    program = f"""
         import importlib.util, torch, trinorm
-        from fast_layer_norm_cuda_v2 import is_built
-        from rf3.model.layers.attention import cuet
+        if {is_forced}:
+            import foundry
+            assert not foundry.SHOULD_USE_CUEQUIVARIANCE
+            foundry.SHOULD_USE_CUEQUIVARIANCE = True
+        from rf3.model.layers import attention
 
-        assert cuet.triangle_attention is trinorm.compat.triangle_attention
-        assert cuet.triangle_multiplicative_update is trinorm.compat.triangle_multiplicative_update
+        assert attention.SHOULD_USE_CUEQUIVARIANCE is {is_forced}
+        assert not {is_forced} or attention.cuet.triangle_attention is trinorm.compat.triangle_attention
         assert importlib.util.find_spec("cuequivariance_torch") is None
     """
+    launch.write("foundry.py", probe)
+    launch.write("rf3/model/layers/attention.py", layers)
     launch(launch.write("job.py", program))
+
+
+def test_an_extension_that_is_built_is_kept(launch):
+    launch.write("fast_layer_norm_cuda_v2.py", "is_built = True")
+    launch(launch.write("job.py", "import torch; from fast_layer_norm_cuda_v2 import is_built"))

@@ -6,6 +6,8 @@ from unittest import mock
 
 _UNUSED = ("awscrt", "boto3", "botocore", "esm", "func_timeout", "ijson", "kalign", "lmdb", "memory_profiler")
 _UNUSED += ("pdbeccdutils", "wandb")
+# What the commands of OpenFold 3 and Protenix do need.
+NEEDED = ("biotite", "ml_collections", "pydantic", "pytorch_lightning", "rdkit")
 
 
 class _Finder:

@@ -22,8 +22,6 @@ _INITIALIZERS = {
     "openfold3": "openfold3.core.model.primitives.initialization",
     "protenix": "protenix.model.triangular.layers",
 }
-# RF3's: the first looks for cuEquivariance, and the second uses it.
-_IMPORTERS_OF_THE_PACKAGE = ("foundry", "rf3.model.layers.attention")
 
 
 def prepare(options: Mapping[str, Any]) -> None:
@@ -36,8 +34,7 @@ def prepare(options: Mapping[str, Any]) -> None:
     if _CUEQUIVARIANCE not in sys.modules and importlib.util.find_spec(_CUEQUIVARIANCE) is None:
         # Boltz and Protenix import this by default, in each call of a layer that is not patched.
         sys.modules[f"{_CUEQUIVARIANCE}.primitives.triangle"] = compat
-        for name in _IMPORTERS_OF_THE_PACKAGE:
-            around_first_import([name], _with_the_package)
+        around_first_import(["rf3.model.layers.attention"], _with_the_package)
 
 
 @contextlib.contextmanager
@@ -50,11 +47,14 @@ def _as_the_tool_starts(tool: str, options: Mapping[str, Any], module: ModuleTyp
 
 @contextlib.contextmanager
 def _with_the_package(module: ModuleType) -> Iterator[None]:
-    """For all other code it stays missing: OpenFold 3, for one, expects more of cuEquivariance once it finds it."""
-    is_outermost = _CUEQUIVARIANCE not in sys.modules
-    sys.modules.setdefault(_CUEQUIVARIANCE, compat)
+    """Answers RF3's layers where the program has told them to import the package.
+
+    Code that only looks for it must not find it: RF3 would compute another formula, and OpenFold 3 expect more of it.
+    """
+    is_needed = getattr(sys.modules.get("foundry"), "SHOULD_USE_CUEQUIVARIANCE", False)
+    is_lent = is_needed and sys.modules.setdefault(_CUEQUIVARIANCE, compat) is compat
     try:
         yield
     finally:
-        if is_outermost:
+        if is_lent:
             del sys.modules[_CUEQUIVARIANCE]
