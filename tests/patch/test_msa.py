@@ -212,3 +212,14 @@ def test_another_rule_for_the_count_is_refused():
 
     _, report = with_patched_copy(torch.nn.ModuleList([original(WIDTH, 3, 5), ByDepth(WIDTH, 3, 5)]))
     assert report.switched["0"].startswith("outer_product_mean") and "1" in report.skipped
+
+
+def test_compiled_as_one_graph(block, device):
+    (patched, module, arguments, _), tensors = block("boltz"), draw(device)
+    for each in (patched, module):
+        each.pairformer_layer.forward = lambda z, *_, **__: z
+    graphs = []
+    compiled = torch.compile(patched, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
+    with kernels("outer_product_mean", "pair_weighted_average", "transition"):
+        assert_same(*(seeded(each, arguments, tensors) for each in (compiled, module)), 1e-3)
+    assert "outer_product_mean_forward" in graphs[0].code

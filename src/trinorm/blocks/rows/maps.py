@@ -25,7 +25,8 @@ def gate_arguments(
 ) -> tuple[list[Tensor | None], dict[str, Any]]:
     """The six leading pointers of a kernel that calls `value_and_gate`, and the settings for that and `activated`."""
     view = value if isinstance(value, View) else None
-    x, weights, bias = value[:3] if isinstance(value, Map) else (view.tensor if view else value, None, None)
+    x = value.tensor if isinstance(value, View) else value.x if isinstance(value, Map) else value
+    weights, bias = value[1:3] if isinstance(value, Map) else (None, None)
     return [None if x is gate.x else x, weights, bias, *gate[:3]], {
         "value_strides": view and view.strides,
         "VALUE_DEPTH": view.width if view else None if x is None else x.shape[1],

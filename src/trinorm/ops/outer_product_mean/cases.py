@@ -1,6 +1,7 @@
 """The calls on which the outer product mean is tuned, checked and compiled."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -57,9 +58,11 @@ def _usual(widths: Sequence[int] | None, dtype: torch.dtype | None) -> Iterator[
 
 def _like(given: Tensors, options: Options) -> list[Case]:
     widths = given["m"].shape[-1], len(given["left_weight"]), len(given["out_weight"])
-    mask, biases = given["mask"], [name for name, tensor in given.items() if tensor is not None]
-    alike = {"mask": None if mask is None else mask.dtype, "biases": biases, "residual": "residual" in biases}
-    return [Case(inputs_for(shape, widths, given["m"].dtype, **alike), options) for shape in (_LARGE, _SMALL)]
+    mask, present = given["mask"], [name for name, tensor in given.items() if tensor is not None]
+    alike = partial(
+        inputs_for, mask=None if mask is None else mask.dtype, biases=present, residual="residual" in present
+    )
+    return [Case(alike(shape, widths, given["m"].dtype), options) for shape in (_LARGE, _SMALL)]
 
 
 CASES = Cases(_examples, _usual, _like)

@@ -8,6 +8,7 @@ evenly spaced.
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from operator import itemgetter
 
 import torch
 from torch import Tensor
@@ -25,7 +26,7 @@ from trinorm.blocks.rows.tilings import Key, candidates
 from trinorm.blocks.rows.views import lines, pairs, planes
 from trinorm.blocks.triton.sums import add_shares
 from trinorm.ops.outer_product_mean.reference import Options
-from trinorm.ops.outer_product_mean.triton.count import Factors, factors_of
+from trinorm.ops.outer_product_mean.triton.count import factors_of
 from trinorm.ops.outer_product_mean.triton.finish import finish
 from trinorm.runtime.arithmetic import operand_dtype
 from trinorm.runtime.plan.record import Plan, Tensors
@@ -121,7 +122,7 @@ def forward(plan: Plan, given: Tensors, results: Tensors, options: Options) -> N
     residual = y if residual is results["y"] else None if residual is None else batched(plan, residual)
     for at, outer in product.blocks():
         rows = Rows.of_pairs(plan, options.arithmetic, y[at], sums := _channels_first(outer))
-        factors = Factors(*(each if each is None else each[at] for each in product.factors))
+        factors = product.factors.each(itemgetter(at))
         addend = None if residual is None else pairs(residual[at])
         finish(rows, lines(sums), product.linears["out"], factors, addend, pairs(y[at]))
 

@@ -14,6 +14,7 @@ from trinorm.patch.layers.alignment import AlignmentRecipe
 from trinorm.patch.layers.linear_maps import NEEDS_GRADIENT, LayerRecipe
 from trinorm.patch.layers.pair_block import BlockRecipe, PairBlock, Steps
 from trinorm.patch.proof.compare import Outcome
+from trinorm.patch.proof.form import Blank
 from trinorm.patch.proof.shapes import tensors_in
 from trinorm.patch.proof.terms import Terms
 from trinorm.patch.proof.unfit import Unfit
@@ -88,7 +89,7 @@ class MsaBlockRecipe(BlockRecipe):
         return terms
 
     def samples(self) -> Iterator[Inputs]:
-        blanks = {}
+        blanks: dict[str, Blank] = {}
         for step in self.msa_steps.values():
             m, z, mask = step.blanks()
             blanks |= {"msa": m, "pair": z, "pair_mask" if step.averages else "msa_mask": mask}
@@ -135,7 +136,7 @@ class MsaSteps(Steps):
             update = child(*(m, z, pair_mask)[: len(step.layer.inputs)], *flags)
             return _added(m, update if scale is None else update * scale, inplace)
 
-        keywords = {"add_input": True, "update_scale": scale, "inplace": inplace}
+        keywords: dict[str, Any] = {"add_input": True, "update_scale": scale, "inplace": inplace}
         y = self._run(name, partial(step.average, m=m, z=z, mask=pair_mask, **keywords), own)
         # The sum lies sequences first in memory, and nobody else has seen it.
         y = self._transition(transition, step.sequences_first(y), transition_mask)

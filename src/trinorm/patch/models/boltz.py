@@ -120,7 +120,7 @@ def _boltzgen_msa(block: Any, steps: Steps, given: Inputs, z: Tensor, mask: Any)
 
 
 _MSA = _PAIRS._replace(inputs={"z": "pair", "m": "msa", "token_mask": "pair_mask", "msa_mask": "msa_mask"}, steps=())
-_MSA_LAYERS = (
+_MSA_LAYERS: tuple[AlignmentLayer | MsaBlock, ...] = (
     AlignmentLayer(
         "Boltz",
         ("m", "mask"),

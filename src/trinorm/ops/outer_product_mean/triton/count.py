@@ -1,5 +1,6 @@
 """The count of each pair, which is the product of the mask with itself, and the factors that it gives."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -22,6 +23,9 @@ class Factors(NamedTuple):
 
     of_sum: Tensor  # zero for a pair that no sequence has, whose gradient could otherwise overflow fp16
     of_bias: Tensor | None
+
+    def each(self, view: Callable[[Tensor], Tensor]) -> "Factors":
+        return Factors(view(self.of_sum), None if self.of_bias is None else view(self.of_bias))
 
 
 def factors_of(plan: Plan, mask: Tensor | None, m: Tensor, scale: float, options: Options) -> Factors:
@@ -46,7 +50,7 @@ def factors_of(plan: Plan, mask: Tensor | None, m: Tensor, scale: float, options
         BLOCK_DEPTH=2048 // block,
         num_stages=3,
     )
-    return Factors(*(each if each is None else each.expand(batch, length, length) for each in (of_sum, of_bias)))
+    return Factors(of_sum, of_bias).each(lambda factor: factor.expand(batch, length, length))
 
 
 @triton.jit(do_not_specialize=["depth", "length", "mask_batch", "mask_row"])
