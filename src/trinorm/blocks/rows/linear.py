@@ -13,6 +13,9 @@ from trinorm.blocks.rows.tilings import Tiling, Tuning, tiling_for
 from trinorm.blocks.rows.views import UNSPECIALIZED, View, factor_settings, plus_addend, times_factor, write
 from trinorm.runtime.sizes import ceil_div
 
+# L2 cannot keep more weights than these from one tile of rows to the next, so neighbours then share their columns.
+_MOST_CACHED_COLUMNS = tl.constexpr(16384)
+
 
 def linear(
     rows: Rows, mapped: Map, result: View, *, factor: Tensor | None = None, addend: View | None = None, tuning: Tuning
@@ -69,9 +72,16 @@ def linear_kernel(
 ):  # fmt: skip
     PITCH: tl.constexpr = DEPTH if XUnits is None else 2 * DEPTH
     STEPS: tl.constexpr = DEPTH // BLOCK_DEPTH
-    start, row, column = locate_tile(COLUMNS, BLOCK_ROWS, BLOCK_COLUMNS)
+    ACROSS: tl.constexpr = COLUMNS // BLOCK_COLUMNS
+    if COLUMNS > _MOST_CACHED_COLUMNS:
+        down = tl.num_programs(0) // ACROSS
+        start, across = (tl.program_id(0) % down).to(tl.int64) * BLOCK_ROWS, tl.program_id(0) // down
+        row, column = start + tl.arange(0, BLOCK_ROWS), across * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)
+    else:
+        start, row, column = locate_tile(COLUMNS, BLOCK_ROWS, BLOCK_COLUMNS)
+        across = tl.program_id(0) % ACROSS
     if GROUP < COLUMNS:
-        row += tl.program_id(0) % (COLUMNS // BLOCK_COLUMNS) // (GROUP // BLOCK_COLUMNS) * length
+        row += across // (GROUP // BLOCK_COLUMNS) * length
     share, shares = tl.program_id(1), tl.num_programs(1)
     first = share * STEPS // shares
     k = first * BLOCK_DEPTH + tl.arange(0, BLOCK_DEPTH)
