@@ -98,19 +98,21 @@ def fused_calls(lines):
 
 
 def assert_only_the_device_kept_kernels_out(lines):
-    expected = "so small a call" if torch.cuda.is_available() else "TRINORM_BACKEND is torch"
-    assert [line for line in lines[1:] if expected not in line and "has no kernel for it" not in line] == []
+    # Boltz turns autocast off for its sampler, but only CUDA's.
+    expected = "so small a call" if torch.cuda.is_available() else "TRINORM_BACKEND is torch|its loop is not in fp32"
+    assert [line for line in lines[1:] if not re.search(f"{expected}|has no kernel for it", line)] == []
 
 
 def assert_every_layer_ran_fused(lines, *, trunk_passes, other_pair_blocks, diffusion_steps):
-    """The command fixes 64 layers and 4 MSA layers. The checkpoint has a template layer and 3 diffusion layers."""
+    """The command fixes 64 layers and 4 MSA layers. The checkpoint has a template layer."""
     calls, pair_blocks = fused_calls(lines), trunk_passes * (64 + 4 + 1) + other_pair_blocks
     assert_only_the_device_kept_kernels_out(lines)
     assert calls["pair block"] == pair_blocks
     assert calls["triangle_multiply"] == calls["triangle_attention"] == 2 * pair_blocks
     assert calls["transition"] >= pair_blocks + 64 * trunk_passes
     assert calls["Boltz's attention with pair bias"] >= 64 * trunk_passes
-    assert calls["Boltz's diffusion layer"] >= 3 * diffusion_steps
+    assert calls["Boltz's denoiser"] >= diffusion_steps
+    assert calls.get("Boltz's sampler", 0) == 2 * torch.cuda.is_available()
 
 
 def test_boltz_predict_on_two_devices_writes_structures(boltz):

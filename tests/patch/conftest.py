@@ -1,9 +1,13 @@
+import sys
 from importlib import import_module
+from pathlib import Path
 
 import pytest
 import torch
 from support.folding import LENGTH, WIDTH
 from support.patching import randomized, with_patched_copy
+
+APART = Path(__file__).parents[2] / ".venv" / "models"
 
 
 @pytest.fixture(autouse=True)
@@ -41,3 +45,21 @@ def pair(device):
         return patched, module
 
     return build
+
+
+@pytest.fixture
+def apart(monkeypatch):
+    if not APART.is_dir():
+        pytest.skip("needs the packages of tests/requirements-models-apart.txt")
+    monkeypatch.setattr(sys, "path", [*sys.path, str(APART)])
+
+
+@pytest.fixture
+def community(apart, monkeypatch):
+    """For one test, it takes the place of Boltz."""
+    ours = {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] == "boltz"}
+    monkeypatch.syspath_prepend(APART)
+    yield lambda name: import_module(f"boltz.model.{name}")
+    for name in [name for name in sys.modules if name.partition(".")[0] == "boltz"]:
+        del sys.modules[name]
+    sys.modules.update(ours)

@@ -2,7 +2,6 @@
 
 import importlib
 import sys
-from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -13,26 +12,7 @@ from support.folding import WIDTH, load
 from support.patching import assert_same, ours, randomized, served, with_patched_copy
 
 ALL = ("triangle", "triangle_attention", "transition")
-APART = Path(__file__).parents[2] / ".venv" / "models"
 pytestmark = pytest.mark.filterwarnings("ignore:Using a non-tuple sequence")
-
-
-@pytest.fixture
-def apart(monkeypatch):
-    if not APART.is_dir():
-        pytest.skip("needs the packages of tests/requirements-models-apart.txt")
-    monkeypatch.setattr(sys, "path", [*sys.path, str(APART)])
-
-
-@pytest.fixture
-def community(apart, monkeypatch):
-    """For one test, it takes the place of Boltz."""
-    ours = {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] == "boltz"}
-    monkeypatch.syspath_prepend(APART)
-    yield lambda name: importlib.import_module(f"boltz.model.{name}")
-    for name in [name for name in sys.modules if name.partition(".")[0] == "boltz"]:
-        del sys.modules[name]
-    sys.modules.update(ours)
 
 
 def both(module, device, description):

@@ -7,6 +7,7 @@ import torch
 
 from support.targets import TARGETS
 from trinorm.ops.attention import cases as attention
+from trinorm.ops.denoiser import cases as denoiser
 from trinorm.ops.diffusion_transformer import cases as diffusion
 from trinorm.ops.norm import cases as norm
 from trinorm.ops.outer_product_mean import cases as outer_product
@@ -46,7 +47,7 @@ def prediction(n):
     yield "pair_weighted_average", Case(mixed, averaging.settings(mask_penalty=1e6, add_input=True), autocast=BF16)
     of_pairs = {"pair": 128, "optional": ("pair_norm_weight", "pair_weight")}
     yield "pair_bias_attention", pair_bias_attention.case((1, n), 384, 16, **of_pairs, precision="ieee")
-    yield "diffusion_transformer", diffusion.case((1, n), 768, 16, 768, precision="ieee")
+    yield "denoiser", denoiser.case((1, 1, n, -(-n // 4) * 32), precision="ieee")
     yield "diffusion_transformer", diffusion.case((n // 4, 32), 128, 4, 128, keys=128, precision="ieee")
 
 

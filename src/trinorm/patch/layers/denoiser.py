@@ -1,0 +1,261 @@
+"""The network that a sampler calls in each step. While a sampler runs, it is prepared once and then only launched."""
+
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from trinorm.ops.denoiser.api import prepare_denoiser
+from trinorm.ops.denoiser.weights import GROUPS, JOINT_NAMES
+from trinorm.patch import state
+from trinorm.patch.call import CHANGED, Call, Declined, Inputs
+from trinorm.patch.layers.sampling import Origin, Prepared, Sampling, under_way
+from trinorm.patch.layers.single_layer import Length
+from trinorm.patch.proof.form import Blank
+from trinorm.patch.proof.probe import Probe
+from trinorm.patch.proof.shapes import tensors_in
+from trinorm.patch.proof.terms import ATTENTION, Terms
+from trinorm.patch.proof.unfit import Unfit, own_code
+from trinorm.patch.recipe import Recipe, Recogniser, Shapes
+from trinorm.patch.weights import Source
+from trinorm.runtime.arithmetic import product_flags
+
+if TYPE_CHECKING:
+    from trinorm.patch.judge import Judge
+
+Layers = dict[str, list[dict[str, Any]]]
+_OUTSIDE = Declined("it is not called by a sampler, so its layers run singly")
+_TRAINING = Declined("it needs a gradient, so its layers run singly")
+_MOST_PREPARATIONS = 4
+_POOL_ROWS = 512
+
+
+class Features(tuple[Any, ...]):
+    """A proof's stand-in for a dictionary, whose other entries the model's code must not even ask for."""
+
+    _entries: Inputs
+
+    def __new__(cls, entries: Inputs, **more: Any) -> "Features":
+        self = super().__new__(cls, (*entries.values(), *more.values()))
+        self._entries = {**entries, **more}
+        return self
+
+    def __getitem__(self, name: Any) -> Any:
+        if name not in self._entries:
+            raise Unfit(f"its forward reads {name!r}, which the formula has no use for")
+        return self._entries[name]
+
+    def __contains__(self, name: Any) -> bool:
+        return self[name] is not None
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name]
+
+
+class Denoiser(NamedTuple):
+    """Where one model keeps its denoiser's weights, and how its calls become the operation's inputs."""
+
+    name: str
+    inputs: tuple[str, ...]  # the forward's first arguments
+    roles: Mapping[str, str]  # of the parts that are in no layer, by path
+    own_roles: tuple[str, ...]  # those of them that `fixed` uses up
+    groups: Mapping[str, tuple[str, Mapping[str, str]]]  # for each, the path of its list and the roles in a layer
+    window: str  # the path of the number of atoms in one
+    # The arguments that stay the same from step to step.
+    fixed_arguments: Callable[[Inputs], Any]
+    # From the arguments, to `x` and `level`.
+    changing: Callable[[Inputs], tuple[Tensor, Tensor] | Declined]
+    # From the module, the arguments, the weights by role, the layers and eps, to the operation's other shared inputs.
+    # It adds the pairs to the layers.
+    fixed: Callable[[Any, Inputs, dict[str, Tensor], Layers, float], dict[str, Any] | Declined]
+    # From the arguments and the operation's result, to the forward's.
+    finish: Callable[[Inputs, Tensor], Any]
+    probed: Callable[[Any, Inputs], Inputs]
+    resized: Callable[[Inputs, Length, int], Shapes]  # also from the atoms in a window
+    draw: Callable[[Probe, str, Blank], Tensor]
+    count_eps: float = 0.0
+    operations: tuple[str, ...] = ()  # beside those of attention and SwiGLU
+
+    def recogniser(self) -> Recogniser:
+        paths = [*self.roles, *(f"{path}.0.{part}" for path, roles in self.groups.values() for part in roles)]
+
+        def is_shaped_like(module: nn.Module) -> bool:
+            return all(_has_part(module, path) for path in paths)
+
+        return Recogniser(is_shaped_like, is_shaped_like, functools.partial(_candidates, self))
+
+
+@dataclass(frozen=True, kw_only=True)
+class DenoiserRecipe(Recipe):
+    options = ("precision",)
+    covers_children = False  # its layers serve training, and the calls that it declines
+    tolerance = 1e-3
+
+    model: Denoiser
+    eps: float
+    window: int
+    head_widths: tuple[int, ...]
+    repeats: dict[str, str]  # by path, the layers that are like an earlier one, with its path
+
+    @property
+    def description(self) -> str:
+        return self.model.name
+
+    def claim(self) -> Any:
+        return self.model.name, self.eps
+
+    def samples(self) -> Iterator[Inputs]:
+        """Its proof takes longer than all others, so it waits for a sampler's first step."""
+        yield from ()
+
+    def shortcut(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], is_compiling: bool) -> Any:
+        return _OUTSIDE if is_compiling or under_way.sampling is None else under_way.sampling.declined
+
+    def objection(self, given: Inputs, needs_gradient: bool) -> Declined | None:
+        return _TRAINING if needs_gradient else None
+
+    def compute(self, call: Call) -> Any:
+        tensors = tensors_in((self.model.fixed_arguments(call.given), call.weights))
+        if torch.is_grad_enabled() and any(each.requires_grad for each in tensors):
+            return _TRAINING
+        if isinstance(changing := self.model.changing(call.given), Declined):
+            return changing
+        # A proof's thread has none.
+        run = under_way.sampling or Sampling()
+        origin = Origin(tensors, (dict(state.options_of(call.module)), product_flags(), call.manner))
+        if run.prepared and run.origin and run.module is call.module and run.origin.matches(origin):
+            y, call.outcome = run.prepared(*changing), run.outcome
+        else:
+            run.forget()
+            if isinstance(y := self._first_step(call, run, *changing), Declined):
+                run.declined = y
+                return y
+            run.module, run.origin, run.outcome = call.module, origin, call.outcome
+        return self.model.finish(call.given, y.to(call.manner.dtype))
+
+    def _first_step(self, call: Call, run: Sampling, x: Tensor, level: Tensor) -> Any:
+        run.preparations += 1
+        if run.preparations > _MOST_PREPARATIONS:
+            return Declined("its conditioning or its weights keep changing from step to step")
+        if _unknown_weight(self.model, call.weights):
+            return Declined("an adapter adds a bias where the kernels have none", needs_children=True)
+        settings_of = functools.cache(lambda path: _settings(call.module.get_submodule(path)))
+        if any(settings_of(path) != settings_of(first) for path, first in self.repeats.items()):
+            return CHANGED
+        layers = {group: [dict(each) for name, each in call.weights.items() if group in name] for group in GROUPS}
+        settings: dict[str, Any] = {"eps": self.eps, "count_eps": self.model.count_eps, **state.options_of(call.module)}
+
+        def denoiser(x: Tensor, shared: Inputs) -> Tensor:
+            run.prepared = Prepared(lambda x: prepare_denoiser(x, shared, layers, **settings), x)
+            return run.prepared(x, level)
+
+        try:
+            fixed = self.model.fixed(call.module, call.given, call.weights[""], layers, self.eps)
+            if isinstance(fixed, Declined):
+                return fixed
+            return call.launch(denoiser, x, {**call.weights[""], **fixed, "level": level})
+        except torch.OutOfMemoryError:
+            run.forget()
+            return Declined("a prepared run does not fit in memory")
+
+    def terms(self, twin: Any, given: Inputs) -> Terms:
+        constants = (self.eps, self.model.count_eps or 1, 2 * torch.pi, *(width**0.5 for width in self.head_widths))
+        return Terms(ATTENTION | {"cos", "relu", *self.model.operations}, constants, True)
+
+    def probed(self, twin: Any, given: Inputs) -> Inputs:
+        """On meta tensors, which each new length takes, the first of a list of equal layers stands for the others."""
+        if tensors_in(given)[0].is_meta:
+            for path in self.repeats:
+                vars(twin.get_submodule(path))["forward"] = _passed_on
+        with own_code("these shapes"):
+            return self.model.probed(twin, super().probed(twin, given))
+
+    def resized(self, arguments: Inputs, length: Length) -> Shapes:
+        with own_code("these shapes"):
+            return self.model.resized(arguments, length, self.window)
+
+    def draw(self, probe: Probe, name: str, blank: Blank) -> Tensor:
+        return self.model.draw(probe, name, blank)
+
+    def weights(self, draw: Callable[[Any, torch.dtype], Tensor]) -> Callable[[Any, torch.dtype], Tensor]:
+        """Its matrices take gigabytes, so those of one shape are different rows of one pool."""
+        pool, turns = functools.cache(draw), itertools.count()
+
+        def pooled(shape: Any, dtype: torch.dtype) -> Tensor:
+            if len(shape) != 2:
+                return draw(shape, dtype)
+            return pool((shape[0] + _POOL_ROWS, shape[1]), dtype)[next(turns) % _POOL_ROWS :][: shape[0]].detach()
+
+        return pooled
+
+
+def _passed_on(*args: Any, **kwargs: Any) -> Tensor:
+    return tensors_in((args, kwargs))[0].clone()
+
+
+def _settings(layer: nn.Module) -> list[Any]:
+    """What no guard covers in a layer that is a repeat."""
+    return [(part.training, state.settings(part)) for part in (layer, *dict(state.descendants(layer)).values())]
+
+
+def _has_part(module: Any, path: str) -> bool:
+    return all((module := module._modules.get(name)) is not None for name in path.split("."))
+
+
+def _unknown_weight(model: Denoiser, by_group: Mapping[str, Any]) -> str | None:
+    own = [f"{role}_{kind}" for role in model.own_roles for kind in ("weight", "bias")]
+    for name, weights in by_group.items():
+        group = name.partition(" ")[0]
+        known = [each.removeprefix(f"{group}_") for each in GROUPS[group]] if group else [*JOINT_NAMES, *own]
+        if unknown := sorted(set(weights).difference(known)):
+            return str(unknown[0])
+    return None
+
+
+def _candidates(model: Denoiser, module: nn.Module, judge: "Judge") -> Iterator[DenoiserRecipe]:
+    signature = judge.signature(module, len(model.inputs))
+    if signature.positional[: len(model.inputs)] != model.inputs:
+        return
+    parts: dict[str, Any] = dict(state.descendants(module))
+
+    def source(path: str, roles: str) -> Source:
+        return Source(path, "weight", "bias" if "bias" in state.tensors(parts[path]) else None, tuple(roles.split()))
+
+    sources, layers = {"": tuple(source(*each) for each in model.roles.items())}, []
+    with own_code(f"the sizes of {model.name}"):
+        for group, (path, roles) in model.groups.items():
+            for index in range(len(parts[path])):
+                layers.append(f"{path}.{index}")
+                sources[f"{group} {index}"] = tuple(source(f"{layers[-1]}.{part}", roles[part]) for part in roles)
+        window = operator.attrgetter(model.window)(module)
+    verdicts, repeats = {path: judge.verdict(parts[path]) for path in layers}, {}
+    for path, verdict in verdicts.items():
+        if not isinstance(verdict, Recipe):
+            raise Unfit(f"its child {path} stays the model's own")
+        if (first := f"{path.rpartition('.')[0]}.0") != path and verdicts[first] is verdict:
+            repeats[path] = first
+    names = {
+        name: [f"{role}_{kind}" for each in members for role in each.roles for kind in each[1:3] if kind]
+        for name, members in sources.items()
+    }
+    if unknown := _unknown_weight(model, names):
+        raise Unfit(f"it has a {unknown.replace('_', ' ')}, and the kernels have none")
+    epsilons = {part.eps for part in parts.values() if hasattr(part, "eps") and not part._modules}
+    if len(epsilons) != 1:
+        raise Unfit("its norms differ in their epsilon")
+    yield DenoiserRecipe(
+        signature=signature,
+        # A layer that the user has excluded or unpatched keeps its own forward.
+        outline=judge.outline(module, switched=layers),
+        sources=sources,
+        model=model,
+        eps=epsilons.pop(),
+        window=window,
+        head_widths=tuple(sorted({getattr(each, "head_width", 1) for each in verdicts.values()})),
+        repeats=repeats,
+    )

@@ -1,0 +1,116 @@
+"""A sampler's method. Its denoiser stays prepared while it runs, and where we know its loop, ours takes its place."""
+
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from trinorm.ops.reverse_step.api import reverse_step
+from trinorm.patch import state
+from trinorm.patch.call import OTHER_ARGUMENTS, Call, Declined, Inputs, Unserved
+from trinorm.patch.layers.denoiser import DenoiserRecipe
+from trinorm.patch.layers.sampling import sampling
+from trinorm.patch.proof.rehearsal import IN_FP32, Loop, described, prove_loop
+from trinorm.patch.proof.shapes import mapped, tensors_in
+from trinorm.patch.proof.terms import Terms
+from trinorm.patch.recipe import Recipe, Recogniser
+from trinorm.patch.signature import Missing
+from trinorm.runtime.backend import device_obstacle, requested_backend
+from trinorm.runtime.device import device_facts
+from trinorm.runtime.internals import on_fresh_thread
+from trinorm.runtime.torch.tracing import is_traced, needs_reference
+
+if TYPE_CHECKING:
+    from trinorm.patch.judge import Judge
+
+_MOST_FORMS = 256
+
+
+class Sampler(NamedTuple):
+    name: str
+    method: str
+    denoiser: str  # the child
+    is_shaped_like: Callable[[nn.Module], bool]
+    loop: Loop
+
+    def recogniser(self) -> Recogniser:
+        def candidates(module: Any, judge: "Judge") -> Iterator[SamplerRecipe]:
+            if isinstance(judge.verdict(module._modules[self.denoiser]), DenoiserRecipe):
+                signature, outline = judge.signature(module, 1, self.method), judge.outline(module, [self.denoiser])
+                yield SamplerRecipe(signature=signature, outline=outline, sources={}, model=self)
+
+        return Recogniser(self.is_shaped_like, lambda module: False, candidates)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplerRecipe(Recipe):
+    covers_children = False
+
+    model: Sampler
+
+    @property
+    def description(self) -> str:
+        return self.model.name
+
+    def claim(self) -> Any:
+        return self.model.name
+
+    def samples(self) -> Iterator[Inputs]:
+        yield from ()
+
+    def terms(self, twin: Any, given: Inputs) -> Terms:
+        return self.model.loop.terms(twin)[0]
+
+    def fall_back(self, own: Any, module: Any, args: Any, kwargs: Any, declined: Declined) -> Any:
+        if torch.compiler.is_compiling():
+            return own(module, *args, **kwargs)
+        with sampling():
+            return own(module, *args, **kwargs)
+
+    def shortcut(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], is_compiling: bool) -> Any:
+        if is_traced() or needs_reference():
+            return Declined("it is under a transform or a tracer")
+        given = self.signature.bind(args, kwargs)
+        if given is None or any(isinstance(each, Missing) for each in given.values()):
+            return OTHER_ARGUMENTS
+        if declined := self.model.loop.objection(module, given) or _obstacle(given) or self._disproved(module, given):
+            return declined
+        result = self.compute(call := Call(module, given, {}, IN_FP32, False))
+        state.calls_of(module)[call.outcome] += 1
+        return result
+
+    def compute(self, call: Call) -> Any:
+        def step(*args: Any, **kwargs: Any) -> Tensor:
+            """Random numbers have been drawn by then, so where no kernel can be built, the reference must serve."""
+            try:
+                return call.launch(reverse_step, *args, **kwargs)
+            except Unserved:
+                return reverse_step(*args, **kwargs)
+
+        with sampling() as run, torch.no_grad():
+            return self.model.loop.sample(call.module, call.given, run, step)
+
+    def _disproved(self, module: Any, given: Inputs) -> Declined | None:
+        key, parts = (id(type(module)), described(given, with_shapes=True)), {"": vars(module)}
+        proof = next((each for each in self.proofs.get(key, ()) if each.guards.hold(parts)), None)
+        if proof is None:
+            blanks = mapped(lambda each: torch.empty(each.shape, dtype=each.dtype, device="meta"), given)
+            proving = functools.partial(prove_loop, self, self.model.loop, self.model.denoiser, module, blanks)
+            proof = on_fresh_thread(proving, torch.device("cpu"))
+            if len(self.proofs) >= _MOST_FORMS:
+                self.proofs.clear()
+            self.proofs[key] = [proof]
+        return proof.verdict if isinstance(proof.verdict, Declined) else None
+
+
+def _obstacle(given: Inputs) -> Declined | None:
+    device = tensors_in(given)[0].device
+    if device.type not in ("cuda", "cpu"):
+        return Declined(f"there are no kernels for {device.type} tensors")
+    if torch.is_autocast_enabled(device.type) or torch.get_default_dtype() != torch.float32:
+        return Declined("its loop is not in fp32")
+    reason = device_obstacle("triton", device_facts(device)) if requested_backend() == "auto" else None
+    return Declined(reason) if reason else None

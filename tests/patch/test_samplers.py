@@ -1,0 +1,224 @@
+"""Boltz-2's denoiser and its loop, against the real code."""
+
+import gc
+import inspect
+import textwrap
+import weakref
+from unittest import mock
+
+import pytest
+import torch
+from support.folding import load
+from support.patching import with_patched_copy
+from support.sampling import boltz_arguments, boltz_sampler, seeded
+
+import trinorm
+from trinorm.patch.layers import denoiser
+from trinorm.patch.layers.sampling import sampling
+from trinorm.patch.summary import FELL_BACK
+from trinorm.runtime.plan.launch import recording
+
+PEPTIDE = [4, 7, 1, 5, 2]
+
+
+class Pair:
+    """A sampler, and its patched copy."""
+
+    def __init__(self, own):
+        self.own, (self.patched, self.report) = own, with_patched_copy(own)
+
+    def agree(self, arguments, prepared=1, **more):
+        """Returns the samples in each preparation."""
+        sizes, prepare = [], denoiser.prepare_denoiser
+
+        def noting(x, *args, **kwargs):
+            # A proof's tensors are of a subclass.
+            sizes.extend(x.shape[1:2] if type(x) is torch.Tensor else ())
+            return prepare(x, *args, **kwargs)
+
+        expected = seeded(self.own.sample, arguments, **more)
+        with mock.patch.object(denoiser, "prepare_denoiser", noting):
+            actual = seeded(self.patched.sample, arguments, **more)
+        assert (actual[0] - expected[0]).norm() <= 2e-4 * expected[0].norm()
+        assert torch.equal(actual[1], expected[1])
+        assert len(sizes) == prepared, self.reasons("score_model")
+        return sizes
+
+    def reasons(self, name=""):
+        return " ".join(why for outcome, why in self.report._calls.get(name, ()) if outcome == FELL_BACK)
+
+
+@pytest.fixture
+def samplers(device):
+    return Pair(boltz_sampler(device))
+
+
+@pytest.fixture
+def arguments(device):
+    return boltz_arguments(device, PEPTIDE)
+
+
+def test_the_kernels_give_the_models_coordinates(device, monkeypatch):
+    samplers, arguments = Pair(boltz_sampler(device, layers=1)), boltz_arguments(device, [4, 7, 1], layers=1)
+    monkeypatch.setenv("TRINORM_BACKEND", "triton")
+    with recording() as records:
+        samplers.agree(arguments, num_sampling_steps=2)
+    names = [launch.name for launch, _ in records]
+    assert [names.count(f"{name}_kernel") for name in ("pair_bias", "windows", "reverse_step")] == [3, 4, 3]
+    assert samplers.report.fused[""] == 1 and samplers.report.fused["score_model"] == 2
+
+
+@pytest.mark.parametrize("samples, most, size", [(3, None, 3), (7, 5, 4), (25, 5, 5)])
+def test_samples_run_in_groups(samplers, arguments, samples, most, size):
+    assert samplers.agree(arguments, multiplicity=samples, max_parallel_samples=most) == [size]
+    assert not samplers.reasons()
+
+
+@pytest.mark.parametrize("atoms", [[1], [6], [5, 4], [1] * 17], ids=["an ion", "one token", "two tokens", "a ligand"])
+def test_small_inputs(samplers, device, atoms):
+    samplers.agree(boltz_arguments(device, atoms))
+    assert ("too few atoms" in samplers.reasons()) == (atoms == [1])
+
+
+def test_a_padded_batch_of_two(samplers, device):
+    """Its loop takes one structure only, so another calls its denoiser. Some windows have no real atom."""
+    arguments = boltz_arguments(device, [*PEPTIDE, 9], [3, 2])
+    del arguments["atom_mask"], arguments["steering_args"]
+    x, times = torch.randn(4, 32, 3, device=device), torch.tensor([0.5, 0.5, -1, -1], device=device)
+    with torch.no_grad(), sampling() as run:
+        actual = samplers.patched.score_model(r_noisy=x, times=times, multiplicity=2, **arguments)
+        assert run.prepared
+        expected = samplers.own.score_model(r_noisy=x, times=times, multiplicity=2, **arguments)
+    is_real = arguments["feats"]["atom_pad_mask"].repeat_interleave(2, 0) != 0
+    torch.testing.assert_close(actual[is_real], expected[is_real], rtol=1e-3, atol=1e-3)
+    # Beside Boltz's -1e6, a padded window's logits keep four bits after the point.
+    torch.testing.assert_close(actual, expected, rtol=0.1, atol=0.1)
+
+
+def test_with_a_constraint_its_own_loop_runs_around_one_prepared_run(samplers, arguments, device):
+    contact = {"pair_index": [[[0], [12]]], "union_index": [[0]], "negation_mask": [[True]], "thresholds": [[3.0]]}
+    free = seeded(samplers.own.sample, arguments, multiplicity=3, max_parallel_samples=2)[0]
+    arguments["feats"] |= {f"contact_{name}": torch.tensor(each, device=device) for name, each in contact.items()}
+    assert samplers.agree(arguments, multiplicity=3, max_parallel_samples=2) == [2]
+    assert "constraint" in samplers.reasons()
+    assert not torch.allclose(free, seeded(samplers.patched.sample, arguments, multiplicity=3)[0], atol=1e-2)
+
+
+def test_new_weights_and_features_count_and_nothing_outlives_a_run(samplers, arguments):
+    samplers.agree(arguments)
+    for own, patched in zip(samplers.own.parameters(), samplers.patched.parameters(), strict=True):
+        patched.data.copy_(own.data.mul_(0.9))
+    arguments["diffusion_conditioning"]["q"].mul_(2)
+    samplers.agree(arguments)
+    held = [weakref.ref(each) for each in (arguments["s_trunk"], arguments.pop("diffusion_conditioning")["q"])]
+    arguments.clear()
+    gc.collect()
+    assert not any(each() for each in held)
+
+
+def test_a_hook_inside_the_denoiser_runs_in_every_step(samplers, arguments):
+    for sampler in (samplers.own, samplers.patched):
+        sampler.score_model.token_transformer.layers[1].register_forward_hook(lambda module, args, y: 2 * y)
+    samplers.agree(arguments, prepared=0)
+    assert "hooked" in samplers.reasons("score_model")
+
+
+def test_conditioning_that_is_overwritten_between_steps_is_prepared_anew(samplers, device):
+    def flip(module, args, kwargs, y):
+        kwargs["diffusion_conditioning"]["q"].neg_()
+
+    with torch.inference_mode():
+        arguments = boltz_arguments(device, PEPTIDE)
+    for sampler in (samplers.own, samplers.patched):
+        sampler.score_model.register_forward_hook(flip, with_kwargs=True)
+    samplers.agree(arguments, prepared=2, num_sampling_steps=2)
+
+
+def test_a_later_layer_that_is_changed_after_patch_keeps_its_forward(samplers, arguments):
+    samplers.agree(arguments)
+    for sampler in (samplers.own, samplers.patched):
+        sampler.score_model.token_transformer.layers[1].adaln.a_norm.eps = 1.0
+    samplers.agree(arguments, prepared=0)
+
+
+def test_boltz_community(community, device):
+    community("modules.diffusionv2")
+    samplers = Pair(boltz_sampler(device))
+    assert "_inference_cache" in inspect.signature(samplers.own.score_model.forward).parameters
+    samplers.agree(boltz_arguments(device, PEPTIDE), multiplicity=2)
+    assert not samplers.reasons()
+    samplers.agree(boltz_arguments(device, PEPTIDE, [4, 7, 1, 3]), multiplicity=2)
+
+
+def test_an_excluded_layer_keeps_its_forward(samplers, arguments):
+    samplers.report = trinorm.patch(samplers.patched, exclude="*.token_transformer.layers.1")
+    samplers.agree(arguments, prepared=0)
+
+
+def test_groups_shrink_when_memory_runs_out(samplers, arguments, monkeypatch):
+    prepare, room = denoiser.prepare_denoiser, [2]
+
+    def limited(x, *args, **kwargs):
+        if type(x) is torch.Tensor and x.shape[1] > room[0]:
+            raise torch.OutOfMemoryError("out of memory")
+        return prepare(x, *args, **kwargs)
+
+    monkeypatch.setattr(denoiser, "prepare_denoiser", limited)
+    assert samplers.agree(arguments, prepared=2, multiplicity=3) == [3, 2]
+    room[0] = 0
+    samplers.agree(arguments, prepared=3, multiplicity=3)
+    assert "does not fit" in samplers.reasons("score_model")
+    room[0] = 3
+    samplers.agree(arguments, multiplicity=3)
+
+
+def edited(cls, method, old, new):
+    source, namespace = textwrap.dedent(inspect.getsource(getattr(cls, method))), {}
+    assert old in source
+    exec(source.replace(old, new), vars(inspect.getmodule(cls)), namespace)
+    return type(cls.__name__, (cls,), namespace)
+
+
+@pytest.mark.parametrize(
+    "old, new",
+    [
+        ("atom_coords = atom_coords_next", "atom_coords = atom_coords_next.clamp(-1e5, 1e5)"),
+        ("t_hat = sigma_tm * (1 + gamma)", "t_hat = sigma_tm * (1 + gamma * (step_idx != 4))"),
+        ("token_repr = None", "token_repr = None; torch.randn(1)"),
+        ("token_repr = None", "token_repr = None; network_condition_kwargs['s_trunk'].mul_(1)"),
+    ],
+    ids=["a clamp", "one late step", "a draw", "a feature"],
+)
+def test_a_loop_that_only_looks_like_boltzs_stays(device, arguments, old, new):
+    cls = edited(load("boltz.model.modules.diffusionv2").AtomDiffusion, "sample", old, new)
+    samplers = Pair(boltz_sampler(device, cls))
+    samplers.agree(arguments, num_sampling_steps=8)
+    assert samplers.reasons()
+
+
+@pytest.mark.parametrize(
+    "old, new",
+    [
+        ("a = self.a_norm(a)", "a = self.a_norm(a).clamp(max=50)"),
+        ("a = a + self.s_to_a_linear(s)", "a = a - self.s_to_a_linear(s)"),
+        ("a = self.a_norm(a)", "a = self.a_norm(a) * feats.get('damping', 1)"),
+    ],
+    ids=["a clamp", "a sign", "a feature"],
+)
+def test_a_denoiser_that_only_looks_like_boltzs_stays(device, arguments, old, new):
+    own = boltz_sampler(device)
+    own.score_model.__class__ = edited(type(own.score_model), "forward", old, new)
+    arguments["feats"]["damping"] = 0.5
+    Pair(own).agree(arguments, prepared=0)
+
+
+@pytest.mark.gpu
+def test_the_same_seed_gives_the_same_bits_whatever_free_memory_holds(samplers, arguments, device):
+    first = seeded(samplers.patched.sample, arguments, multiplicity=3)[0]
+    litter = [torch.full((size,), torch.nan, device=device) for size in [1 << 10] * 999 + [1 << 17] * 99 + [1 << 24]]
+    del litter
+    assert torch.equal(first, seeded(samplers.patched.sample, arguments, multiplicity=3)[0])
+    held = torch.cuda.memory_allocated()
+    for tokens in range(5, 15):
+        seeded(samplers.patched.sample, boltz_arguments(device, [3] * tokens))
+    assert torch.cuda.memory_allocated() == held and not samplers.reasons("score_model")

@@ -1,0 +1,58 @@
+"""A tiny sampler of Boltz-2's real code, and what its trunk would pass it."""
+
+import functools
+
+import torch
+import torch.nn.functional as F
+
+from support.folding import load
+from support.patching import randomized
+
+QUERIES, KEYS, SINGLE, ATOM, HEADS = 8, 16, 8, 16, 2
+UNSTEERED = {"fk_steering": False, "physical_guidance_update": False, "contact_guidance_update": True}
+
+
+def boltz_sampler(device, cls=None, layers=2):
+    sizes = {"token_s": SINGLE, "atom_s": ATOM, "dim_fourier": 8, "token_transformer_depth": layers}
+    sizes |= {"atoms_per_window_queries": QUERIES, "atoms_per_window_keys": KEYS}
+    sizes |= {f"{part}_heads": HEADS for part in ("atom_encoder", "token_transformer", "atom_decoder")}
+    sizes |= {"atom_encoder_depth": 1, "atom_decoder_depth": 1, "conditioning_transition_layers": layers}
+    torch.manual_seed(0)
+    cls = cls or load("boltz.model.modules.diffusionv2").AtomDiffusion
+    return randomized(cls(sizes, num_sampling_steps=3, alignment_reverse_diff=True)).to(device).eval()
+
+
+def boltz_arguments(device, *structures, layers=2):
+    """Each structure is given by its tokens' numbers of atoms. They are padded to the largest."""
+    encoders, generator = load("boltz.model.modules.encodersv2"), torch.Generator().manual_seed(1)
+    batch, tokens, windows = len(structures), max(map(len, structures)), -(-max(map(sum, structures)) // QUERIES)
+    atoms, members = windows * QUERIES, []
+    for counts in structures:
+        own = F.one_hot(torch.arange(len(counts)).repeat_interleave(torch.tensor(counts)), tokens)
+        members.append(F.pad(own, (0, 0, 0, atoms - len(own))).to(device))
+
+    def normal(*shape):
+        return torch.randn(batch, *shape, generator=generator).to(device)
+
+    members, matrix = torch.stack(members), encoders.get_indexing_matrix(windows, QUERIES, KEYS, device)
+    feats = {"atom_to_token": members, "atom_pad_mask": members.sum(2).float(), "ref_pos": normal(atoms, 3)}
+    feats |= {"token_pad_mask": members.any(1).float(), "contact_thresholds": normal(0)}
+    feats |= {"contact_pair_index": normal(2, 0).long(), "contact_union_index": normal(0).long()}
+    feats |= {"contact_negation_mask": normal(0).bool(), "pdb_id": ["tiny"]}
+    conditioning = {
+        **{name: normal(atoms, ATOM) for name in "qc"},
+        **{f"atom_{part}_bias": normal(windows, QUERIES, KEYS, HEADS) for part in ("enc", "dec")},
+        "token_trans_bias": normal(tokens, tokens, layers * HEADS).bfloat16(),
+        "to_keys": functools.partial(encoders.single_to_keys, indexing_matrix=matrix, W=QUERIES, H=KEYS),
+    }
+    singles = {name: normal(tokens, SINGLE) for name in ("s_trunk", "s_inputs")}
+    given = {"feats": feats, "diffusion_conditioning": conditioning, "steering_args": UNSTEERED | {"num_gd_steps": 2}}
+    return {"atom_mask": feats["atom_pad_mask"], **singles, **given}
+
+
+def seeded(sample, arguments, **more):
+    """The coordinates, and the next random number."""
+    torch.manual_seed(5)
+    with torch.inference_mode():
+        coordinates = sample(**arguments | more)["sample_atom_coords"]
+    return coordinates, torch.rand(1, device=coordinates.device)
