@@ -82,7 +82,7 @@ def test_a_quick_run_without_a_gpu_saves_its_figures_and_says_what_they_are_not(
     assert (tmp_path / "figures.png").read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.parametrize("name", ["prediction", "diffusion"])
+@pytest.mark.parametrize("name", ["prediction", "diffusion", "sampler"])
 def test_the_boltz_suites_run_and_leave_the_random_state_alone(name, bench, tmp_path):
     pytest.importorskip("boltz.model.models.boltz2", exc_type=ImportError)
     state = torch.get_rng_state()

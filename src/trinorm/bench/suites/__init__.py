@@ -24,6 +24,7 @@ SUITES = (
     "prediction",
     "command",
     "diffusion",
+    "sampler",
     "sharded",
 )
 # The modules whose name says more than the one that users type.
