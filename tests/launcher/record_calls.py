@@ -71,7 +71,7 @@ def recorded(tool):
     def noting(operation, call, **keywords):
         # Calls that do not grow with the input are a proof's, or too small for a kernel.
         size = next(iter(call.given.values())).numel()
-        if any(size % each == 0 for each in (RECORDED.tokens, RECORDED.atoms, 32 * 128 * RECORDED.windows)):
+        if any(size % each == 0 for each in (RECORDED.tokens, RECORDED.atoms, 32 * RECORDED.windows)):
             lines[as_line(call)] = None
         return route_of(operation, call, **keywords)
 
