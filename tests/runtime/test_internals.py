@@ -40,7 +40,8 @@ from trinorm.runtime.plan.route import collecting_routes
 
 assert (internals._functorch_is_active is None) == (sys.argv[1] == "without")
 device, results = torch.device("cuda" if torch.cuda.is_available() else "cpu"), []
-for operation in OPERATIONS:
+# Where dispatch modes cannot be counted, an operation that has no operator to show them must run its reference.
+for operation in [each for each in OPERATIONS if each.has_operators]:
     case = next(iter(operation.cases.examples(device.type == "cuda")))
     inputs = random_pass.draw(operation, case, device)
     options = operation.settle(inputs, case.autocast, case.arguments)

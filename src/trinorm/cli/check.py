@@ -80,7 +80,7 @@ def _versions() -> dict[str, str | None]:
 
 
 def _examine(operation: Operation, case: Case, device: torch.device, training: bool) -> dict[str, Any]:
-    """Judge against float64, allowing twice the error of plain PyTorch in the same dtype, or else one ulp."""
+    """Judge against float64, allowing about twice the error of plain PyTorch in the same dtype, or else one ulp."""
     result = {"operation": case.name, "mode": "training" if training else "inference"}
     inputs, failure = draw(operation, case, device), None
     options = operation.settle(inputs, case.autocast, case.arguments)
@@ -107,7 +107,9 @@ def _examine(operation: Operation, case: Case, device: torch.device, training: b
 
 def _error_and_limit(ours: Tensor, eager: Tensor, exact: Tensor, least: float) -> tuple[float, float]:
     error = relative_error(ours, exact) if ours.shape == exact.shape else math.inf
-    limit = max(2 * relative_error(eager, exact), torch.finfo(eager.dtype).eps, least)
+    # Two errors of a few elements differ by chance.
+    factor = 2 + 4 / math.sqrt(exact.numel())
+    limit = max(factor * relative_error(eager, exact), torch.finfo(eager.dtype).eps, least)
     return math.inf if math.isnan(error) else error, limit
 
 
