@@ -1,7 +1,11 @@
 """Whatever a forward read in its proof may change after `patch`, and takes effect."""
 
+import array
+import contextlib
+import contextvars
 import os
 import sys
+import threading
 from types import SimpleNamespace
 
 import pytest
@@ -84,6 +88,78 @@ def test_a_change_after_patch_takes_effect(name, z, device, monkeypatch):
             CHANGES[name](each, monkeypatch.setattr)
         assert_same(patched(z), module(z))
         assert (module(z) - before).abs().max() > 0.1
+
+
+LOCAL, VARIABLE, ARRAY = threading.local(), contextvars.ContextVar("gain", default=1), array.array("f", [1])
+
+
+@contextlib.contextmanager
+def between(begin, end=lambda: None):
+    begin()
+    yield
+    end()
+
+
+def with_gain(*modules, make):
+    return between(lambda: [make(each, torch.full((), 3.0, device=each.up.weight.device)) for each in modules])
+
+
+# What a forward multiplies by, and from the modules, a context in which that is 3.
+HIDDEN_STATE = {
+    "a thread's variable": (
+        lambda m, x: getattr(LOCAL, "gain", 1),
+        lambda *_: between(lambda: setattr(LOCAL, "gain", 3), vars(LOCAL).clear),
+    ),
+    "a context variable": (
+        lambda m, x: VARIABLE.get(),
+        lambda *_: between(lambda: VARIABLE.set(3), lambda: VARIABLE.set(1)),
+    ),
+    "a mode of the thread": (
+        lambda m, x: 3 if torch.is_inference_mode_enabled() else 1,
+        lambda *_: torch.inference_mode(),
+    ),
+    "a flag of torch's": (
+        lambda m, x: 3 if torch.backends.cudnn.benchmark else 1,
+        lambda *_: torch.backends.cudnn.flags(enabled=True, benchmark=True),
+    ),
+    "a new buffer": (
+        lambda m, x: m.gain if hasattr(m, "gain") else 1,
+        lambda *modules: with_gain(*modules, make=lambda m, gain: m.register_buffer("gain", gain)),
+    ),
+    "a new parameter": (
+        lambda m, x: getattr(m, "gain", 1),
+        lambda *modules: with_gain(*modules, make=lambda m, gain: setattr(m, "gain", nn.Parameter(gain))),
+    ),
+    "an array's contents": (
+        lambda m, x: ARRAY[0],
+        lambda *_: between(lambda: ARRAY.__setitem__(0, 3), lambda: ARRAY.__setitem__(0, 1)),
+    ),
+    "a weight's attribute": (
+        lambda m, x: getattr(m.up.weight, "gain", 1),
+        lambda *modules: with_gain(*modules, make=lambda m, gain: setattr(m.up.weight, "gain", 3)),
+    ),
+}
+
+
+@pytest.mark.parametrize("called_before", [False, True])
+@pytest.mark.parametrize("name", HIDDEN_STATE)
+def test_state_that_a_stand_in_does_not_show_takes_effect(name, called_before, z, device):
+    gain, tripling = HIDDEN_STATE[name]
+    cls = type("Scaled", (FeedForward,), {"forward": lambda m, x: FeedForward.forward(m, x) * gain(m, x)})
+    patched, _ = with_patched_copy(module := randomized(cls()).to(device))
+    with torch.no_grad():
+        before = (patched if called_before else module)(z)
+        with tripling(patched, module):
+            assert_same(patched(z), 3 * before)
+
+
+def test_an_attribute_of_the_input_takes_effect(z, device):
+    cls = type("Scaled", (nn.LayerNorm,), {"forward": lambda m, x: nn.LayerNorm.forward(m, x) * getattr(x, "gain", 1)})
+    trinorm.patch(norm := cls(16, device=device))
+    with ours("norm"):
+        before = norm(z)
+    z.gain = 3
+    assert_same(norm(z), 3 * before)
 
 
 def test_fusing_resumes_when_a_change_is_undone_or_harmless(z, device):

@@ -69,7 +69,7 @@ def with_slice_doubled(value, start):
 
 def draw_mutation(rng):
     """A function of the module and a value, and the module's buffer if it needs one."""
-    bound, length, factor = rng.choice([3, 7, 40]), rng.randint(6, 14), rng.choice([0.5, 2, 1.01, 1.0003, -1])
+    bound, length, factor = rng.choice([7, 40, 100]), rng.randint(6, 14), rng.choice([0.5, 2, 1.01, 1.0003, -1])
     change = rng.choice(
         [
             lambda m, v: v,
@@ -122,7 +122,7 @@ def test_no_mutation_gives_a_wrong_result(kind, device):
         module.register_buffer("kept", buffer)
         with torch.no_grad():
             for parameter in module.parameters():
-                parameter.mul_(rng.choice([0.1, 1, 4]))
+                parameter.mul_(rng.choice([0.3, 4, 30]))
         patched, report = with_patched_copy(module.to(device))
         for batch, length in ((2, 6), (rng.randint(1, 3), rng.randint(15, 18))):
             x = torch.randn(batch, length, length, 8, device=device) * rng.choice([1e-3, 1, 30])

@@ -1,5 +1,6 @@
 """A call of a switched module: bind its arguments, check its guards, gather its weights, and compute."""
 
+import contextvars
 import functools
 import operator
 from collections.abc import Hashable, Iterator
@@ -25,6 +26,7 @@ from trinorm.patch.proof.form import Blank, Form
 from trinorm.patch.proof.guards import Guards
 from trinorm.patch.proof.prove import Proof, Untimely, prove
 from trinorm.patch.proof.shapes import order_of
+from trinorm.patch.proof.twin import parts_of
 from trinorm.patch.recipe import Recipe
 from trinorm.patch.signature import Missing
 from trinorm.patch.weights import gather
@@ -111,7 +113,7 @@ def _proof(
         if (kind := type(value)) is Tensor or kind is nn.Parameter:
             if value.is_nested:
                 return _NO_GUARDS, NOT_PLAIN
-            key += value.shape, value.stride(), value.dtype, value.device, value.requires_grad
+            key += value.shape, value.stride(), value.dtype, value.device, value.requires_grad, *value.__dict__
         else:
             key.append(value if kind in _FLAGS else kind)
     if recipe.signature.takes_any_keyword:
@@ -121,7 +123,8 @@ def _proof(
             return proof
 
     arguments = {name: _without_values(value) for name, value in given.items()}
-    form = Form(arguments, x.device, autocast, has_grad_mode, needs_gradient)
+    tags = tuple(name for value in given.values() if type(value) in _TENSORS for name in vars(value))
+    form = Form(arguments, x.device, autocast, has_grad_mode, needs_gradient, tags=tags)
     is_plain = all(value.layout is torch.strided for value in given.values() if type(value) in _TENSORS)
     declined = (_objection(given, dtypes) or recipe.objection(given, needs_gradient)) if is_plain else NOT_PLAIN
     return _new_proof(recipe, module, frozen, form, declined, is_open=False)
@@ -163,10 +166,13 @@ def _new_proof(
         proving = functools.partial(prove, recipe, module, form, lambda large: not (capturing or (large and is_open)))
         # A fresh thread has none of the caller's modes, hooks, profiler or signal handlers.
         device = torch.device("cpu") if capturing else form.device
-        proof = Proof(_NO_GUARDS, declined) if declined else on_fresh_thread(proving, device)
+        in_context = functools.partial(contextvars.copy_context().run, proving)
+        proof = Proof(_NO_GUARDS, declined) if declined else on_fresh_thread(in_context, device)
     except Untimely:
         when = "came inside a CUDA graph capture" if capturing else "has open sizes, on which its operations depend"
         return Proof(_NO_GUARDS, Declined(f"its first call of this form {when}"))
+    if not proof.guards.hold(parts_of(module)):
+        proof = Proof(_NO_GUARDS, Declined("its forward reads a mode of the calling thread"))
     if len(recipe.proofs) >= _MOST_FORMS:
         recipe.proofs.clear()
     recipe.proofs.setdefault(key, []).append(proof)
@@ -212,7 +218,7 @@ def _as_constants(value: Any, channels: int) -> tuple[Any, ...]:
 def verdict_for_compiler(module: Any, arguments: Any, modes: Any, *guarded: Any) -> str:
     """The compiler calls this for real instead of tracing it, and takes a string as a constant."""
     recipe, verdict = state.recipe_of(module), None
-    parts = {"": vars(module), **{path: vars(part) for path, part in state.descendants(module)}}
+    parts = parts_of(module)
     forms = list(_forms_with_open_sizes(arguments, modes))
     for form in forms:
         key = (id(type(module)), backend_setting(), repr(form), guarded)

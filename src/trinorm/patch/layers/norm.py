@@ -151,7 +151,15 @@ class NormRecipe(Recipe):
 
 
 def _form_key(module: nn.Module, x: Tensor, parameters: dict[str, Any]) -> Hashable:
-    key: Any = (id(type(module)), x.shape, x.stride(), x.dtype, x.device, may_autocast() and autocast_dtype(x))
+    key: Any = (
+        id(type(module)),
+        x.shape,
+        x.stride(),
+        x.dtype,
+        x.device,
+        may_autocast() and autocast_dtype(x),
+        *x.__dict__,
+    )
     for each in parameters.values():
         key += (type(each), each.dtype) if each is not None else (None,)
     if is_grad_enabled():

@@ -28,6 +28,7 @@ class Form(NamedTuple):
     needs_gradient: bool = False
     # `patch` itself proves a sample, in evaluation and fp32, whatever the module's mode and weights are for now.
     is_sample: bool = False
+    tags: tuple[str, ...] = ()  # the attributes that a program has set on the inputs
 
     @classmethod
     def sample(cls, signature: Signature, arguments: Mapping[str, Any]) -> "Form":

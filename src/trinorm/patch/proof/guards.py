@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from trinorm.runtime.signals import raise_if_interruption
 
 ABSENT = object()
+REGISTRIES = ("_parameters", "_buffers", "_modules")
 
 
 class Guards(NamedTuple):
@@ -15,8 +16,14 @@ class Guards(NamedTuple):
     readers: tuple[Callable[[], Any], ...]
     attribute_values: list[Any]
     read_values: list[Any]
+    # Names under which a part had no parameter, buffer or child.
+    unregistered: tuple[tuple[str, str], ...] = ()
 
     def hold(self, parts: Mapping[str, dict[str, Any]]) -> bool:
+        for path, name in self.unregistered:
+            held = parts[path]
+            if any(held[kind].get(name) is not None for kind in REGISTRIES):
+                return False
         try:
             return [read() for read in self.readers] == self.read_values and [
                 parts[path].get(name, ABSENT) for path, name in self.attributes

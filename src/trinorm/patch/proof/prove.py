@@ -14,13 +14,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import nn
 
-from trinorm.patch import state
 from trinorm.patch.call import Declined, Manner, read_manner
 from trinorm.patch.proof import verdicts
 from trinorm.patch.proof.compare import compare_as_called, compare_exactly
 from trinorm.patch.proof.form import Form
 from trinorm.patch.proof.guards import Guards
 from trinorm.patch.proof.trace import Trace, trace
+from trinorm.patch.proof.twin import parts_of
 from trinorm.patch.proof.unfit import Unfit
 
 if TYPE_CHECKING:
@@ -46,8 +46,7 @@ class Untimely(Exception):
 def prove(recipe: "Recipe", module: nn.Module, form: Form, may_compute: Callable[[bool], bool]) -> Proof:
     """For a thread of its own. `may_compute` is told whether that would be at the call's own, large shape."""
     real = trace(recipe, module, form)
-    parts = {"": vars(module), **{path: vars(part) for path, part in state.descendants(module)}}
-    guards = real.reads.guards(parts)
+    guards = real.reads.guards(parts_of(module))
     if real.refusal:
         return Proof(guards, Declined(str(real.refusal)))
     known = verdicts.recall(real.key) or []

@@ -1,9 +1,11 @@
 """Follows the Python code that a forward runs: what it reads, and whether it does anything but compute."""
 
 import contextlib
+import contextvars
 import functools
 import hashlib
 import os
+import re
 import sys
 import types
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
@@ -14,7 +16,8 @@ from torch import Tensor, nn
 from torch.autograd.function import FunctionCtx
 
 from trinorm.patch import state
-from trinorm.patch.proof.guards import ABSENT, Guards
+from trinorm.patch.proof.guards import ABSENT, REGISTRIES, Guards
+from trinorm.patch.proof.terms import QUERIES
 from trinorm.patch.proof.unfit import Unfit
 from trinorm.runtime.internals import variable_reader
 
@@ -28,6 +31,10 @@ _REFUSED = {
     "torch.utils.checkpoint": "checkpoints itself",
 }
 _CONTAINERS = (list, dict, set)
+# Their objects hold state that native code reads, or that differs between threads.
+_OPAQUE_STATE = ("ctypes", "multiprocessing", "threading", "_thread", "itertools", "queue")
+_QUESTIONS = ("is_", "_is_", "get_", "_get_", "are_", "_are_")
+_IN_THE_FORM = "autocast|grad_enabled|torch_function"
 _DEEPEST = 6  # containers can hold themselves
 _OF_EVERY_MODULE = frozenset({*dir(nn.Module), *vars(nn.Module())} - {"training", "forward"})
 
@@ -48,11 +55,12 @@ class Reads:
         self._entered: dict[int, types.CodeType] = {}
         self._own_code: dict[int, types.CodeType] = {}  # that which is no library's
         self._import: types.FrameType | None = None
-        self._names: set[str] = set()
+        self.names: set[str] = set()  # all that the code has
         self._owners: dict[int, Any] = {}  # classes and other objects
         self._outside: dict[Hashable, _Read] = {}
         self._visits: set[Hashable] = set()
         self._attributes: dict[tuple[str, str], None] = {}
+        self._unregistered: list[tuple[str, str]] = []
         self._containers: dict[int, tuple[Any, Any]] = {}
 
     @contextlib.contextmanager
@@ -74,8 +82,11 @@ class Reads:
         if name in _OF_EVERY_MODULE or name.startswith(("__", "_trinorm")) or (path, name) in self._attributes:
             return
         held, cls = vars(part), type(part).__bases__[0]
-        if any(name in held[kind] for kind in ("_parameters", "_buffers", "_modules")):
+        # The outline checks the empty parameters.
+        if name in held["_parameters"] or any(held[kind].get(name) is not None for kind in REGISTRIES):
             return
+        if not callable(getattr(cls, name, None)) and name not in held:
+            self._unregistered.append((path, name))
         self._follow(cls, ())
         if name not in held:
             self._read_from(cls, name)
@@ -97,6 +108,7 @@ class Reads:
             tuple(each.read for each in self._outside.values()),
             [_copied(parts[path].get(name, ABSENT)) for path, name in attributes],
             [each.value for each in self._outside.values()],
+            tuple(each for each in self._unregistered if each[0] in parts),
         )
 
     def fingerprint(self) -> str:
@@ -116,8 +128,11 @@ class Reads:
         elif event == "call":
             if id(frame.f_code) not in self._entered:
                 self._enter(frame)
-        elif event == "c_call" and id(frame.f_code) in self._own_code:
-            self._check_builtin(called)
+        elif event == "c_call":
+            if id(frame.f_code) in self._own_code:
+                self._check_builtin(called)
+            if called.__name__.startswith(_QUESTIONS):
+                self._note_question(called, frame)
 
     def _enter(self, frame: types.FrameType) -> None:
         code, namespace = frame.f_code, frame.f_globals
@@ -141,7 +156,7 @@ class Reads:
                 *code.co_names,
                 *(each for each in code.co_consts if isinstance(each, str) and each.isidentifier()),
             }
-            new, self._names = names - self._names, self._names | names
+            new, self.names = names - self.names, self.names | names
             for owner in list(self._owners.values()):
                 self._read_all_from(owner, new)
             self._read_namespace(namespace, code.co_names)
@@ -155,6 +170,22 @@ class Reads:
             self._refuse("prints")
         elif function.__module__ and not _is_library(home):
             self._refuse(f"calls {home}.{function.__name__}, whose work cannot be watched")
+
+    def _note_question(self, function: Any, frame: types.FrameType) -> None:
+        """One about a flag or mode of torch's, beyond those that a call's form has."""
+        name, asker, is_own = (
+            function.__name__,
+            str(frame.f_globals.get("__name__")),
+            id(frame.f_code) in self._own_code,
+        )
+        if not str(function.__module__).startswith("torch") or name in QUERIES or re.search(_IN_THE_FORM, name):
+            return
+        if is_own or asker == "torch" or asker.startswith("torch.backends"):
+            try:
+                self._outside[id(function), name] = _Read(function, function(), None)
+            except TypeError:
+                if is_own:
+                    self._refuse(f"asks torch's {name}, which cannot be guarded")
 
     def _refuse(self, deed: str) -> None:
         self.refusal = f"its forward {deed}"
@@ -212,9 +243,15 @@ class Reads:
             members = (value.fget,) if isinstance(value, property) else (value.__func__, value.__self__)
         elif isinstance(value, types.FunctionType):
             self._follow_function(value)
+        elif isinstance(value, contextvars.ContextVar):
+            read = functools.partial(value.get, ABSENT)
+            if self._note(id(value), id(value), read, None):
+                members = (read(),)
+        elif _has_hidden_state(value):
+            self._refuse(f"can read a {type(value).__name__}, whose contents cannot be guarded")
         elif id(value) not in self._owners and _is_followed(value):
             self._owners[id(value)] = value
-            self._read_all_from(value, self._names)
+            self._read_all_from(value, self.names)
             members = () if isinstance(value, type) else (type(value),)
         for member in list(members):
             self._follow(member, names, depth + 1)
@@ -261,6 +298,13 @@ def _is_followed(value: Any) -> bool:
     if isinstance(value, type):
         return issubclass(value, nn.Module) or not _is_library(value.__module__)
     return type(value).__name__ in ("SimpleNamespace", "Namespace") or not _is_library(type(value).__module__)
+
+
+def _has_hidden_state(value: Any) -> bool:
+    is_mutable = hasattr(type(value), "__setitem__") and not (
+        _is_followed(value) or value is os.environ or callable(value)
+    )
+    return is_mutable or any(base.__module__.partition(".")[0] in _OPAQUE_STATE for base in type(value).__mro__)
 
 
 def _own_bases(cls: type) -> list[type]:

@@ -39,6 +39,10 @@ def mapped(function: Callable[[Any], Any], value: Any, kind: Any = Tensor) -> An
     return {name: mapped(function, each, kind) for name, each in value.items()} if type(value) is dict else value
 
 
+def is_mask(index: Any) -> bool:
+    return isinstance(index, Tensor) and index.dtype is torch.bool
+
+
 def order_of(tensor: Tensor) -> tuple[int, ...]:
     """Its dimensions, from the outermost in memory to the innermost."""
     dims = range(tensor.dim())
@@ -59,6 +63,8 @@ def on_meta(name: str, function: Any, args: Any, kwargs: Any, device_type: str) 
         return function(*args, **{**kwargs, "device": "cpu"}).to("meta")
     if not any(tensor.is_meta for tensor in tensors):
         return function(*args, **kwargs)
+    if name == "setitem" and is_mask(args[1]):
+        return None
     if name in ("cat", "concat", "stack"):
         return _joined(name == "stack", *args, **kwargs)
     first, autocasts = tensors[0], torch.is_autocast_enabled(device_type)

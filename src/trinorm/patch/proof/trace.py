@@ -14,7 +14,7 @@ from trinorm.patch.proof.shapes import blank, tensors_in
 from trinorm.patch.proof.twin import parts_of, twin_of
 from trinorm.patch.proof.unfit import Unfit, own_code
 from trinorm.patch.proof.verdicts import key_of
-from trinorm.patch.proof.watch import Watch
+from trinorm.patch.proof.watch import Watch, running
 from trinorm.patch.signature import Signature
 
 if TYPE_CHECKING:
@@ -32,12 +32,21 @@ class Trace(NamedTuple):
     refusal: Unfit | None
 
 
+class _Bare(nn.Parameter):
+    """A real weight may have any attribute of a program's own, now or later."""
+
+    def __getattr__(self, name: str) -> Any:
+        if running.watch and not name.startswith("__"):
+            running.watch.refuse(f"its forward asks a tensor for its {name}")
+        raise AttributeError(name)
+
+
 def trace(recipe: "Recipe", module: nn.Module, form: Form) -> Trace:
     form, reads = form.with_chunks(recipe.signature, _ONE_CHUNK), Reads(form.needs_gradient)
 
     def like(tensor: Tensor) -> Tensor:
         dtype = torch.float32 if form.is_sample and tensor.is_floating_point() else tensor.dtype
-        return torch.empty(tensor.shape, dtype=dtype, device="meta")
+        return torch.empty(tensor.shape, dtype=dtype, device="meta").as_subclass(_Bare)
 
     try:
         with own_code("meta tensors"), form.modes():
@@ -51,6 +60,8 @@ def trace(recipe: "Recipe", module: nn.Module, form: Form) -> Trace:
             with watch.over([*tensors_in(given), *weights]):
                 result = call_own(twin, recipe.signature, given)
             returned = watch.numbers_of(result)
+            for name in reads.names.intersection(form.tags):
+                raise Unfit(f"its forward may ask an input for its {name}")
             if recipe.signature.is_outdated():
                 raise Unfit("a default of its arguments has changed since patch")
     except Unfit as unfit:
@@ -60,7 +71,7 @@ def trace(recipe: "Recipe", module: nn.Module, form: Form) -> Trace:
         [(each.shape, each.dtype) for each in weights],
         {name: value for name, value in given.items() if state.is_plain(value)},
         {name: ([size == 1 for size in each.shape], *each[1:]) for name, each in form.blanks.items()},
-        (form.device.type, *form[2:]),
+        (form.device.type, form.autocast, form.has_grad_mode, form.needs_gradient, form.is_sample),
         returned,
         [part["training"] for part in parts_of(twin).values()],
     )

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from trinorm.patch import state
 from trinorm.patch.proof.outline import StandIns
-from trinorm.patch.proof.unfit import Unfit
 from trinorm.patch.proof.watch import running
 
 _PATH, _CHUNKS = "_trinorm_path", "_trinorm_chunks"
@@ -78,8 +77,7 @@ def _watched_class(cls: Any, identity: int, replaced: tuple[tuple[str, Any], ...
 
     def __setattr__(self: Any, name: str, value: Any) -> None:
         if running.watch:
-            with running.watch.paused():
-                raise Unfit("its forward changes the module's state")
+            running.watch.refuse("its forward changes the module's state")
         cls.__setattr__(self, name, value)
 
     def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from trinorm.patch.proof.reads import Reads
-from trinorm.patch.proof.shapes import mapped, on_meta, tensors_in
+from trinorm.patch.proof.shapes import is_mask, mapped, on_meta, tensors_in
 from trinorm.patch.proof.terms import MOVES, QUERIES, RESHAPES, SELECTIONS, SIZED, Step, Terms
 from trinorm.patch.proof.unfit import Unfit
 
@@ -83,6 +83,12 @@ class Watch(TorchFunctionMode):
             self._is_paused = was_paused
             if self.reads:
                 self.reads.is_paused = was_paused
+
+    def refuse(self, reason: str) -> None:
+        """Unless it is the watch's own code that runs."""
+        if not self._is_paused:
+            self._refusal = reason
+            raise Unfit(reason)
 
     def note_read(self, path: str, part: Any, name: str) -> None:
         if self.reads and not self._is_paused and (path, name) not in self._asked:
@@ -197,7 +203,7 @@ class Watch(TorchFunctionMode):
         dropped = (float, int) if counts_integers or name in SIZED else (float,)
         settings = [each for each in others if type(each) not in dropped]
         context: list[Any] = [operands, settings, [(each.dtype, each.dim()) for each in results]]
-        if name in SELECTIONS:
+        if name in SELECTIONS and not any(map(is_mask, args[1:2])):
             context.append(_share(args[0], args[0][args[1]] if name == "setitem" else result))
         self.largest = max([self.largest, *map(Tensor.numel, results)])
         if name in RESHAPES:
