@@ -1,4 +1,4 @@
-"""Boltz-2's denoiser and its loop, against the real code."""
+"""The denoisers of Boltz-2 and Protenix, and Boltz's loop, against the real code."""
 
 import gc
 import inspect
@@ -10,7 +10,7 @@ import pytest
 import torch
 from support.folding import load
 from support.patching import with_patched_copy
-from support.sampling import boltz_arguments, boltz_sampler, seeded
+from support.sampling import boltz_arguments, boltz_sampler, protenix_arguments, protenix_sampler, seeded
 
 import trinorm
 from trinorm.patch.layers import denoiser
@@ -24,7 +24,8 @@ PEPTIDE = [4, 7, 1, 5, 2]
 class Pair:
     """A sampler, and its patched copy."""
 
-    def __init__(self, own):
+    def __init__(self, own, method="sample"):
+        self.method = method
         self.own, (self.patched, self.report) = own, with_patched_copy(own)
 
     def agree(self, arguments, prepared=1, **more):
@@ -36,12 +37,12 @@ class Pair:
             sizes.extend(x.shape[1:2] if type(x) is torch.Tensor else ())
             return prepare(x, *args, **kwargs)
 
-        expected = seeded(self.own.sample, arguments, **more)
+        expected = seeded(getattr(self.own, self.method), arguments, **more)
         with mock.patch.object(denoiser, "prepare_denoiser", noting):
-            actual = seeded(self.patched.sample, arguments, **more)
+            actual = seeded(getattr(self.patched, self.method), arguments, **more)
         assert (actual[0] - expected[0]).norm() <= 2e-4 * expected[0].norm()
         assert torch.equal(actual[1], expected[1])
-        assert len(sizes) == prepared, self.reasons("score_model")
+        assert len(sizes) == prepared, self.report.summary()
         return sizes
 
     def reasons(self, name=""):
@@ -102,6 +103,19 @@ def test_with_a_constraint_its_own_loop_runs_around_one_prepared_run(samplers, a
     assert samplers.agree(arguments, multiplicity=3, max_parallel_samples=2) == [2]
     assert "constraint" in samplers.reasons()
     assert not torch.allclose(free, seeded(samplers.patched.sample, arguments, multiplicity=3)[0], atol=1e-2)
+
+
+@pytest.mark.parametrize("cause", ["potentials", "forced template"])
+def test_other_steering_keeps_its_own_loop_too(samplers, arguments, device, monkeypatch, cause):
+    """The potentials themselves would need a whole featurizer."""
+    monkeypatch.setattr("boltz.model.modules.diffusionv2.get_potentials", lambda *args, **kwargs: [])
+    if cause == "potentials":
+        arguments["steering_args"] |= {"fk_steering": True, "num_particles": 3, "fk_resampling_interval": 1}
+        arguments["steering_args"] |= {"fk_lambda": 4.0, "physical_guidance_update": True}
+    else:
+        arguments["feats"]["template_force"] = torch.ones(1, 1, dtype=torch.bool, device=device)
+    samplers.agree(arguments)
+    assert cause in samplers.reasons()
 
 
 def test_new_weights_and_features_count_and_nothing_outlives_a_run(samplers, arguments):
@@ -170,6 +184,13 @@ def test_groups_shrink_when_memory_runs_out(samplers, arguments, monkeypatch):
     assert "does not fit" in samplers.reasons("score_model")
     room[0] = 3
     samplers.agree(arguments, multiplicity=3)
+
+
+@pytest.mark.parametrize("as_its_command", [False, True])
+def test_protenix_prepares_once_for_all_its_chunks_of_samples(device, as_its_command):
+    samplers, arguments = Pair(protenix_sampler(device), "sample_diffusion"), protenix_arguments(device, PEPTIDE * 2)
+    flags = {"inplace_safe": True, "enable_efficient_fusion": True, "attn_chunk_size": 4} if as_its_command else {}
+    assert samplers.agree(arguments, N_sample=3, diffusion_chunk_size=2, **flags) == [2]
 
 
 def edited(cls, method, old, new):

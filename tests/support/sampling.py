@@ -2,6 +2,7 @@
 
 import functools
 
+import numpy
 import torch
 import torch.nn.functional as F
 
@@ -53,6 +54,41 @@ def boltz_arguments(device, *structures, layers=2):
 def seeded(sample, arguments, **more):
     """The coordinates, and the next random number."""
     torch.manual_seed(5)
+    numpy.random.seed(5)
     with torch.inference_mode():
         coordinates = sample(**arguments | more)["sample_atom_coords"]
     return coordinates, torch.rand(1, device=coordinates.device)
+
+
+def protenix_sampler(device):
+    """Its real denoiser and loop, under the method by which its model calls them."""
+    loop, modules = load("protenix.model.generator").sample_diffusion, load("protenix.model.modules.diffusion")
+
+    class Protenix(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            widths = {"c_atom": ATOM, "c_atompair": 4, "c_token": 24, "c_s": SINGLE, "c_z": 6, "c_s_inputs": 5}
+            atoms, tokens = ({"n_blocks": count, "n_heads": HEADS} for count in (1, 2))
+            self.diffusion_module = modules.DiffusionModule(
+                **widths, atom_encoder=atoms, transformer=tokens, atom_decoder=atoms
+            )
+
+        def sample_diffusion(self, **kwargs):
+            return {"sample_atom_coords": loop(self.diffusion_module, **kwargs)}
+
+    torch.manual_seed(0)
+    return randomized(Protenix()).to(device).eval()
+
+
+def protenix_arguments(device, counts):
+    tokens, atoms, generator = len(counts), sum(counts), torch.Generator().manual_seed(1)
+    shapes = {"s_inputs": (tokens, 5), "s_trunk": (tokens, SINGLE), "pair_z": (tokens, tokens, 6)}
+    shapes |= {"p_lm": (1, -(-atoms // 32), 32, 128, 4), "c_l": (atoms, ATOM)}
+    names = "relp ref_pos ref_charge ref_mask ref_atom_name_chars ref_element d_lm v_lm pad_info"
+    index = torch.arange(tokens).repeat_interleave(torch.tensor(counts)).to(device)
+    return {
+        **{name: torch.randn(shape, generator=generator).to(device) for name, shape in shapes.items()},
+        "input_feature_dict": {**dict.fromkeys(names.split()), "atom_to_token_idx": index},
+        "noise_schedule": torch.tensor([200.0, 10, 0.5, 0], device=device),
+        "z_trunk": None,
+    }

@@ -44,7 +44,7 @@ class Update(NamedTuple):
 
 
 def adaptive_norm(rows: Rows, x: Tensor, condition: Condition, eps: float, after: Update | None = None) -> Operand:
-    """`sigmoid(scale) * LayerNorm(x) + shift`, for a dense `x`, `after` any update."""
+    """`sigmoid(scale) * LayerNorm(x) + shift`, for `x`, `[row, channel]`, `after` any update."""
     result = new_operand(rows, x.shape[-1])
     _launch(rows, x, after, condition, eps, result)
     return result
@@ -71,6 +71,7 @@ def _launch(rows: Rows, x: Tensor, update: Update | None, half: Condition, eps: 
         repeats=half.repeats,
         eps=eps,
         STEP=half.scale.stride(0),
+        X_STEP=x.stride(0),
         WIDTH=x.shape[-1],
         DEPTH=None if result is None else depth_of(result),
         PRECISION=rows.precision,
@@ -81,12 +82,12 @@ def _launch(rows: Rows, x: Tensor, update: Update | None, half: Condition, eps: 
 @triton.jit(do_not_specialize=["count", "shares", "run", "repeats"])
 def adaptive_norm_kernel(
     X, Shares, Opening, OpeningBias, Mask, Y, Scale, ScaleBias, Shift, Parts, Units, count, shares, run, repeats, eps,
-    STEP: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr, PRECISION: tl.constexpr,
+    STEP: tl.constexpr, X_STEP: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr, PRECISION: tl.constexpr,
     SPAN: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     row, inside = own_rows(count, BLOCK)
     channel, shared = tl.arange(0, SPAN), row // run // repeats * run + row % run
-    x = load_rows(X, row, inside, channel, WIDTH, WIDTH)
+    x = load_rows(X, row, inside, channel, X_STEP, WIDTH)
     if Shares is not None:
         opening = load_rows(Opening, shared, inside, channel, STEP, WIDTH)
         update = load_rows(Shares, row, inside, channel, WIDTH, WIDTH)

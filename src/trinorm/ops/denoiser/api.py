@@ -28,6 +28,7 @@ from trinorm.ops.denoiser.weights import (
     TRANSFORMERS,
     Widths,
     joint_shapes,
+    key_shapes,
     layer_shapes,
     prefixed,
     transition_shapes,
@@ -105,6 +106,8 @@ def _layer_shapes(inputs: Tensors, group: str, width: int, condition: int, pair:
     if width % heads or width // heads > WIDEST_HEAD:
         raise ValueError(f"{group}_pair gives {heads} heads, expected {width} channels in heads of up to {WIDEST_HEAD}")
     shapes = layer_shapes(width, condition, arguments.rows_of(inputs, f"{group}_up_weight", "H"), pair, heads)
+    if inputs.get(f"{group}_key_condition_weight") is not None:
+        shapes |= key_shapes(width, condition)
     absent = [name for name in _OPTIONAL if inputs[f"{group}_{name}"] is None]
     return prefixed(group, {name: shape for name, shape in shapes.items() if name not in absent})
 

@@ -7,7 +7,15 @@ import torch
 from torch import float32, int32
 
 from trinorm.ops.denoiser.reference import Options
-from trinorm.ops.denoiser.weights import TRANSFORMERS, Widths, joint_shapes, layer_shapes, prefixed, transition_shapes
+from trinorm.ops.denoiser.weights import (
+    TRANSFORMERS,
+    Widths,
+    joint_shapes,
+    key_shapes,
+    layer_shapes,
+    prefixed,
+    transition_shapes,
+)
 from trinorm.ops.pair_bias_attention.cases import usual_settings
 from trinorm.runtime.operation import Case, Cases, blank
 from trinorm.runtime.plan.record import Tensors
@@ -28,12 +36,13 @@ def case(
     precision: str | None = None,
     name: str = "",
 ) -> Case:
-    """`sizes` are the batch, samples, tokens and atoms. With `pair`, the layers project their biases."""
+    """`sizes` are the batch, samples, tokens and atoms. With `pair`, the layers are like Protenix's."""
     shapes = joint_shapes(widths) | prefixed("conditioning", transition_shapes(widths.single, 2 * widths.single))
     for group in TRANSFORMERS:
         of_tokens = group == "transformer"
         width, condition = (widths.token, widths.single) if of_tokens else (widths.atom, widths.atom)
         layer = layer_shapes(width, condition, 2 * width, pair or 0, heads[of_tokens])
+        layer |= key_shapes(width, condition) if pair and not of_tokens else {}
         absent = ("third_weight",) if pair else _PROJECTING
         shapes |= prefixed(group, {field: shape for field, shape in layer.items() if field not in absent})
     pairs = [pair or heads[group == "transformer"] for group in TRANSFORMERS]

@@ -2,14 +2,16 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from trinorm.blocks.rows.adaptive_norm import Condition
+from trinorm.blocks.rows.adaptive_norm import Condition, adaptive_norm
 from trinorm.blocks.rows.gate import gate
 from trinorm.blocks.rows.norm import Norm, convert, normalize, normalize_severally
-from trinorm.blocks.rows.operands import Operand, new_operand
+from trinorm.blocks.rows.operands import Operand, new_operand, pointers
 from trinorm.blocks.rows.project import joined, project, project_into
 from trinorm.blocks.rows.rows import Rows
 from trinorm.blocks.rows.views import matrix
@@ -17,7 +19,7 @@ from trinorm.ops.denoiser.reference import Options
 from trinorm.ops.denoiser.triton.ends import add_noise_level, add_positions, position_updates
 from trinorm.ops.denoiser.triton.tokens import pool, spread
 from trinorm.ops.denoiser.triton.windows import attend_in_windows
-from trinorm.ops.denoiser.weights import heads_of, layers_in
+from trinorm.ops.denoiser.weights import heads_of, key_condition, layers_in
 from trinorm.ops.diffusion_transformer.plan import Layer, transform
 from trinorm.ops.diffusion_transformer.weights import LayerWeights
 from trinorm.ops.pair_bias_attention.plan import attend_to_all, attended, laid_out_bias, require_kernels
@@ -73,8 +75,11 @@ class _Steps:
 
     def conditions(self, s: Tensor, group: str) -> list[Sequence[Condition]]:
         """For all layers and samples, from one product. The norms' weights go into the maps that follow them."""
-        plan, rows, layers = self.plan, self._rows(s), map(LayerWeights.among, layers_in(self.given, group))
-        halves = [half for each in layers for half in (each.attention_condition, each.transition_condition)]
+        plan, rows, by_layer = self.plan, self._rows(s), []
+        for layer in layers_in(self.given, group):
+            first, _, second, _ = LayerWeights.among(layer)
+            by_layer.append([half for half in (first, second, key_condition(layer)) if half])
+        halves = [half for each in by_layer for half in each]
         with plan.once():
             plan.call(lambda vector: vector.fill_(1), ones := plan.new(s.shape[-1:], torch.float32))
         operand = new_operand(rows, s.shape[-1], matrices=3)
@@ -86,7 +91,7 @@ class _Steps:
         for index, half in enumerate(halves):
             (scale, shift, opening), sharing = projections[index :: len(halves)], (s.shape[1], self.given["x"].shape[1])
             conditions.append(Condition(scale, half.scale_bias, shift, opening, half.opening_bias, *sharing))
-        return list(zip(conditions[::2], conditions[1::2], strict=True))
+        return [[conditions.pop(0) for _ in each] for each in by_layer]
 
     def transformed(
         self, x: Tensor, group: str, conditions: Sequence[Sequence[Condition]], core: Callable[..., None]
@@ -96,9 +101,19 @@ class _Steps:
             weights = LayerWeights.among(layer)
             bias = laid_out_bias(rows, layer["pair"].unsqueeze(1), weights.attention, self.options.eps)
             attend = functools.partial(core, bias, heads_of(layer), rows.arithmetic)
-            layers.append(Layer(weights, halves, functools.partial(attended, rows, weights.attention, attend)))
+            layers.append(Layer(weights, halves[:2], functools.partial(self._attended, rows, weights, halves, attend)))
         transform(rows, x.flatten(0, -2), layers, None, self.options.eps, result)
         return result
+
+    def _attended(
+        self, rows: Rows, weights: LayerWeights, halves: Sequence[Condition], core: Any, z: Operand, x: Tensor
+    ) -> Operand:
+        if len(halves) == 2:
+            return attended(rows, weights.attention, core, z)
+        # The keys' norm reads the first one before that is rounded or split.
+        exact = adaptive_norm(replace(rows, arithmetic="ieee", splits=False), x, halves[0], self.options.eps)
+        keys = adaptive_norm(rows, pointers(exact)[0][:, : x.shape[1]], halves[2], self.options.eps)
+        return attended(rows, weights.attention, core, z, (rows, keys))
 
     def _rows(self, x: Tensor) -> Rows:
         return Rows.of_matrix(self.plan, self.options.arithmetic, x.shape[:-1].numel(), may_split=True)

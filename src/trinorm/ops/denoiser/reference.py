@@ -8,8 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from trinorm.ops.denoiser.weights import heads_of, layers_in
-from trinorm.ops.diffusion_transformer.reference import layer_output
+from trinorm.ops.denoiser.weights import heads_of, key_condition, layers_in
+from trinorm.ops.diffusion_transformer.reference import adaptive_norm, layer_output
+from trinorm.ops.diffusion_transformer.weights import LayerWeights
 from trinorm.ops.layers import layer_norm, linear, product_dtype, without_autocast
 from trinorm.ops.pair_bias_attention import reference as attention
 from trinorm.runtime.plan.record import Tensors
@@ -36,7 +37,11 @@ def denoiser(inputs: Tensors, options: Options) -> Tensors:
             shared = {"condition": condition, "pair": layer["pair"], "mask": mask}
             layer |= {name: None if each is None else each.unsqueeze(1) for name, each in shared.items()}
             settings = attention.Options(heads_of(layer), eps, options.arithmetic, wide)
-            x = layer_output(x, {**layer, "keys": None, "update_mask": None}, settings, core)
+            keys = None
+            if of_keys := key_condition(layer):
+                z = adaptive_norm(x, layer["condition"], LayerWeights.among(layer).attention_condition, eps, dtype)
+                keys = adaptive_norm(z, layer["condition"], of_keys, eps, dtype)
+            x = layer_output(x, {**layer, "keys": keys, "update_mask": None}, settings, core)
         return x
 
     with without_autocast(x.device):
@@ -75,7 +80,7 @@ def _pooled(atoms: Tensor, atom_tokens: Tensor, tokens: int, options: Options) -
 
 def _in_windows(keys: Tensor, mask: Tensor, q: Tensor, k: Tensor, v: Tensor, bias: Tensor, _: Tensor | None) -> Tensor:
     """`q`, `k` and `v` are `[B, S, head, atom, channel]`, and the bias is `[B, 1, window, head, query, key]`."""
-    atoms, (windows, _, queries, count) = q.shape[-2], bias.shape[2:]
+    atoms, (windows, _heads, queries, count) = q.shape[-2], bias.shape[2:]
     q = F.pad(q, (0, 0, 0, windows * queries - atoms)).unflatten(-2, (windows, queries))
     k, v = (gathered(each, keys.flatten(1)).unflatten(-2, (windows, count)) for each in (k, v))
     kept = (mask != 0) | (mask == 0).all(-1, keepdim=True)

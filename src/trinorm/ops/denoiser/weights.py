@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from trinorm.ops.diffusion_transformer.weights import LAYER_NAMES, conditioned_shapes
+from trinorm.ops.diffusion_transformer.weights import LAYER_NAMES, ConditionWeights, conditioned_shapes
 from trinorm.ops.pair_bias_attention.weights import attention_shapes
 from trinorm.runtime.plan.record import Tensors
 from trinorm.runtime.stacks import layers_of
@@ -37,6 +37,19 @@ def layer_shapes(width: int, condition: int, hidden: int, pair: int, heads: int)
     return attention_shapes(width, width, pair, heads) | conditioned_shapes(width, condition, hidden)
 
 
+def key_shapes(width: int, condition: int) -> dict[str, tuple[int, ...]]:
+    """Of a second adaptive norm, after the first, from which an atom layer may make its keys and values."""
+    maps = {"key_scale_weight": (width, condition), "key_scale_bias": (width,), "key_shift_weight": (width, condition)}
+    return {"key_condition_weight": (condition,), **maps}
+
+
+def key_condition(layer: Tensors) -> ConditionWeights | None:
+    """It has no opening, and borrows attention's."""
+    if layer.get("key_condition_weight") is None:
+        return None
+    return ConditionWeights._make([*(layer[name] for name in _KEY_NAMES), layer["attention_opening_weight"], None])
+
+
 def prefixed(group: str, by_name: Tensors) -> dict[str, Any]:
     return {f"{group}_{name}": each for name, each in by_name.items()}
 
@@ -53,5 +66,7 @@ def heads_of(layer: Tensors) -> int:
 
 TRANSFORMERS = ("encoder", "transformer", "decoder")
 JOINT_NAMES = tuple(joint_shapes(Widths(0, 0, 0, 0)))
-_OWN = {"conditioning": tuple(transition_shapes(0, 0)), **dict.fromkeys(TRANSFORMERS, ("pair", *LAYER_NAMES))}
+_KEY_NAMES = tuple(key_shapes(0, 0))
+_OWN = {"conditioning": tuple(transition_shapes(0, 0)), "transformer": ("pair", *LAYER_NAMES)}
+_OWN |= dict.fromkeys(("encoder", "decoder"), ("pair", *LAYER_NAMES, *_KEY_NAMES))
 GROUPS = {group: tuple(f"{group}_{name}" for name in names) for group, names in _OWN.items()}

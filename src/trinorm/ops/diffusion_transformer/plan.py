@@ -22,7 +22,8 @@ from trinorm.runtime.plan.record import Plan, Tensors
 class Layer(NamedTuple):
     weights: LayerWeights
     conditions: Sequence[Condition]  # each half's
-    attend: Callable[[Operand], Operand]  # from the first adaptive norm to what attention's last map reads
+    # From the first adaptive norm and its input, to what attention's last map reads.
+    attend: Callable[[Operand, Tensor], Operand]
 
 
 def forward(plan: Plan, given: Tensors, results: Tensors, options: Options) -> None:
@@ -32,7 +33,8 @@ def forward(plan: Plan, given: Tensors, results: Tensors, options: Options) -> N
     conditions = _conditions(plan, given["condition"], sizes, weights, options)
     attend = attention_in(rows, sizes[:-1], Context.among(given), weights.attention, options)
     mask = None if given["update_mask"] is None else given["update_mask"].expand(sizes)
-    transform(rows, x.tensor, [Layer(weights, conditions, attend)], mask, options.eps, results["y"])
+    layer = Layer(weights, conditions, lambda z, x: attend(z))
+    transform(rows, x.tensor, [layer], mask, options.eps, results["y"])
 
 
 def transform(rows: Rows, x: Tensor, layers: Sequence[Layer], mask: Tensor | None, eps: float, result: Tensor) -> None:
@@ -40,7 +42,7 @@ def transform(rows: Rows, x: Tensor, layers: Sequence[Layer], mask: Tensor | Non
     update = None
     for weights, (first, second), attend in layers:
         z, x = adaptive_norm(rows, x, first, eps, after=update), update.target if update else x
-        shares = project_in_shares(rows, attend(z), joined(rows, [weights.attention.out_weight]))
+        shares = project_in_shares(rows, attend(z, x), joined(rows, [weights.attention.out_weight]))
         update = Update(shares, first, None, rows.plan.new(x.shape, torch.float32))
 
         z, x = adaptive_norm(rows, x, second, eps, after=update), update.target

@@ -21,22 +21,25 @@ def layer_output(x: Tensor, inputs: Tensors, options: Options, core: Core) -> Te
     dtype = product_dtype(options.arithmetic, x.device)
     rows, shape = condition.flatten(0, -2), (*condition.shape[:-1], x.shape[-1])
 
-    def adaptive_norm(x: Tensor, half: ConditionWeights) -> Tensor:
-        s = _normalized(rows, half.condition_weight, options.eps, dtype).to(dtype)
-        scale, shift = projected(s, half.scale_weight, half.scale_bias), projected(s, half.shift_weight)
-        standardized = _normalized(x, None, options.eps, dtype)
-        return torch.addcmul(shift.view(shape), scale.view(shape).sigmoid(), standardized).to(dtype)
-
     with without_autocast(x.device):
         first, second = weights.attention_condition, weights.transition_condition
         maps, biases = [first.opening_weight, second.opening_weight], [first.opening_bias, second.opening_bias]
         openings = [each.sigmoid().view(shape) for each in projected_together(rows.to(dtype), maps, biases)]
-        update = attention(adaptive_norm(x, first), Context.among(inputs), weights.attention, options, core)
+        z = adaptive_norm(x, condition, first, options.eps, dtype)
+        update = attention(z, Context.among(inputs), weights.attention, options, core)
         x = torch.addcmul(x, openings[0], update)
-        activated, *factors = projected_together(adaptive_norm(x, second), weights.transition.factors)
+        z = adaptive_norm(x, condition, second, options.eps, dtype)
+        activated, *factors = projected_together(z, weights.transition.factors)
         update = projected(functools.reduce(torch.mul, factors, F.silu(activated)), weights.transition.down_weight)
         mask = None if inputs["update_mask"] is None else inputs["update_mask"].unsqueeze(-1)
         return updated(x, openings[1] * update, mask, options.out_dtype)
+
+
+def adaptive_norm(x: Tensor, condition: Tensor, half: ConditionWeights, eps: float, dtype: torch.dtype) -> Tensor:
+    s = _normalized(condition.flatten(0, -2), half.condition_weight, eps, dtype).to(dtype)
+    scale, shift = projected(s, half.scale_weight, half.scale_bias), projected(s, half.shift_weight)
+    shape, standardized = (*condition.shape[:-1], x.shape[-1]), _normalized(x, None, eps, dtype)
+    return torch.addcmul(shift.view(shape), scale.view(shape).sigmoid(), standardized).to(dtype)
 
 
 def _normalized(x: Tensor, weight: Tensor | None, eps: float, dtype: torch.dtype) -> Tensor:

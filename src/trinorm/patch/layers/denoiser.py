@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from trinorm.ops.denoiser.api import prepare_denoiser
-from trinorm.ops.denoiser.weights import GROUPS, JOINT_NAMES
+from trinorm.ops.denoiser.weights import GROUPS, JOINT_NAMES, TRANSFORMERS
 from trinorm.patch import state
 from trinorm.patch.call import CHANGED, Call, Declined, Inputs
 from trinorm.patch.layers.sampling import Origin, Prepared, Sampling, under_way
@@ -33,6 +33,7 @@ _OUTSIDE = Declined("it is not called by a sampler, so its layers run singly")
 _TRAINING = Declined("it needs a gradient, so its layers run singly")
 _MOST_PREPARATIONS = 4
 _POOL_ROWS = 512
+_KINDS = ("weight", "bias")
 
 
 class Features(tuple[Any, ...]):
@@ -64,12 +65,12 @@ class Denoiser(NamedTuple):
     inputs: tuple[str, ...]  # the forward's first arguments
     roles: Mapping[str, str]  # of the parts that are in no layer, by path
     own_roles: tuple[str, ...]  # those of them that `fixed` uses up
-    groups: Mapping[str, tuple[str, Mapping[str, str]]]  # for each, the path of its list and the roles in a layer
+    groups: Mapping[str, tuple[str, Mapping[str, str]]]  # each one's path up to a layer's index, and a layer's roles
     window: str  # the path of the number of atoms in one
     # The arguments that stay the same from step to step.
     fixed_arguments: Callable[[Inputs], Any]
-    # From the arguments, to `x` and `level`.
-    changing: Callable[[Inputs], tuple[Tensor, Tensor] | Declined]
+    # From the module and the arguments, to `x` and `level`.
+    changing: Callable[[Any, Inputs], tuple[Tensor, Tensor] | Declined]
     # From the module, the arguments, the weights by role, the layers and eps, to the operation's other shared inputs.
     # It adds the pairs to the layers.
     fixed: Callable[[Any, Inputs, dict[str, Tensor], Layers, float], dict[str, Any] | Declined]
@@ -77,15 +78,26 @@ class Denoiser(NamedTuple):
     finish: Callable[[Inputs, Tensor], Any]
     probed: Callable[[Any, Inputs], Inputs]
     resized: Callable[[Inputs, Length, int], Shapes]  # also from the atoms in a window
-    draw: Callable[[Probe, str, Blank], Tensor]
+    level: str  # the argument with the noise level
+    method: str = "forward"
+    objection: Callable[[Inputs], Declined | None] = lambda given: None
+    # What a transformer's layer returns, on meta tensors.
+    passed_on: Callable[..., Any] = lambda a, *others, **flags: a.clone()
     count_eps: float = 0.0
     operations: tuple[str, ...] = ()  # beside those of attention and SwiGLU
+    constants: Callable[[Any], tuple[float, ...]] = lambda module: ()
+
+    def layers_of(self, module: nn.Module, group: str) -> list[str]:
+        """Their paths. Some models count from one."""
+        start = self.groups[group][0]
+        paths = (f"{start}{index}" for index in itertools.count(0 if _has_part(module, f"{start}0") else 1))
+        return list(itertools.takewhile(functools.partial(_has_part, module), paths))
 
     def recogniser(self) -> Recogniser:
-        paths = [*self.roles, *(f"{path}.0.{part}" for path, roles in self.groups.values() for part in roles)]
-
         def is_shaped_like(module: nn.Module) -> bool:
-            return all(_has_part(module, path) for path in paths)
+            return all(_has_part(module, path) for path in self.roles) and all(
+                self.layers_of(module, group) for group in self.groups
+            )
 
         return Recogniser(is_shaped_like, is_shaped_like, functools.partial(_candidates, self))
 
@@ -114,28 +126,39 @@ class DenoiserRecipe(Recipe):
         yield from ()
 
     def shortcut(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], is_compiling: bool) -> Any:
-        return _OUTSIDE if is_compiling or under_way.sampling is None else under_way.sampling.declined
+        if is_compiling or (run := under_way.sampling) is None:
+            return _OUTSIDE
+        # A model's loop waits for the GPU in each step. So the step starts now, and runs while the call is checked.
+        run.ahead, given = None, self.signature.bind(args, kwargs)
+        if run.prepared and run.module is module and given and run.form == _form_of(given):
+            changing = self.model.changing(module, given)
+            run.ahead = None if isinstance(changing, Declined) else run.prepared(*changing)
+        return run.declined
 
     def objection(self, given: Inputs, needs_gradient: bool) -> Declined | None:
-        return _TRAINING if needs_gradient else None
+        return _TRAINING if needs_gradient else self.model.objection(given)
 
     def compute(self, call: Call) -> Any:
         tensors = tensors_in((self.model.fixed_arguments(call.given), call.weights))
         if torch.is_grad_enabled() and any(each.requires_grad for each in tensors):
             return _TRAINING
-        if isinstance(changing := self.model.changing(call.given), Declined):
-            return changing
         # A proof's thread has none.
         run = under_way.sampling or Sampling()
         origin = Origin(tensors, (dict(state.options_of(call.module)), product_flags(), call.manner))
-        if run.prepared and run.origin and run.module is call.module and run.origin.matches(origin):
-            y, call.outcome = run.prepared(*changing), run.outcome
-        else:
-            run.forget()
-            if isinstance(y := self._first_step(call, run, *changing), Declined):
-                run.declined = y
-                return y
-            run.module, run.origin, run.outcome = call.module, origin, call.outcome
+        is_current = run.origin is not None and run.module is call.module and run.origin.matches(origin)
+        y, run.ahead = run.ahead if is_current else None, None
+        if y is None:
+            if isinstance(changing := self.model.changing(call.module, call.given), Declined):
+                return changing
+            if is_current and run.prepared:
+                y = run.prepared(*changing)
+            else:
+                run.forget()
+                if isinstance(y := self._first_step(call, run, *changing), Declined):
+                    run.declined = y
+                    return y
+                run.module, run.origin, run.outcome = call.module, origin, call.outcome
+        call.outcome, run.form = run.outcome, _form_of(call.given)
         return self.model.finish(call.given, y.to(call.manner.dtype))
 
     def _first_step(self, call: Call, run: Sampling, x: Tensor, level: Tensor) -> Any:
@@ -165,13 +188,14 @@ class DenoiserRecipe(Recipe):
 
     def terms(self, twin: Any, given: Inputs) -> Terms:
         constants = (self.eps, self.model.count_eps or 1, 2 * torch.pi, *(width**0.5 for width in self.head_widths))
-        return Terms(ATTENTION | {"cos", "relu", *self.model.operations}, constants, True)
+        operations = ATTENTION | {"cos", "relu", *self.model.operations}
+        return Terms(operations, (*constants, *self.model.constants(twin)), True)
 
     def probed(self, twin: Any, given: Inputs) -> Inputs:
         """On meta tensors, which each new length takes, the first of a list of equal layers stands for the others."""
         if tensors_in(given)[0].is_meta:
             for path in self.repeats:
-                vars(twin.get_submodule(path))["forward"] = _passed_on
+                vars(twin.get_submodule(path))["forward"] = self.model.passed_on
         with own_code("these shapes"):
             return self.model.probed(twin, super().probed(twin, given))
 
@@ -180,7 +204,9 @@ class DenoiserRecipe(Recipe):
             return self.model.resized(arguments, length, self.window)
 
     def draw(self, probe: Probe, name: str, blank: Blank) -> Tensor:
-        return self.model.draw(probe, name, blank)
+        if name == self.model.level:
+            return (1 + probe.normal((1,)).abs()).expand(blank.shape)
+        return probe.normal(blank.shape) if blank.shape[-1] == 3 else probe.rows(blank.shape, (-3, 1))
 
     def weights(self, draw: Callable[[Any, torch.dtype], Tensor]) -> Callable[[Any, torch.dtype], Tensor]:
         """Its matrices take gigabytes, so those of one shape are different rows of one pool."""
@@ -194,8 +220,23 @@ class DenoiserRecipe(Recipe):
         return pooled
 
 
-def _passed_on(*args: Any, **kwargs: Any) -> Tensor:
-    return tensors_in((args, kwargs))[0].clone()
+def shared_level(levels: Tensor) -> Tensor | Declined:
+    """From `[B, S]` to `[B]`."""
+    if levels.shape[1] > 1 and levels.stride(1) and not bool((levels == levels[:, :1]).all()):
+        return Declined("its samples differ in their noise level")
+    return levels[:, 0]
+
+
+def _form_of(given: Inputs) -> list[Any]:
+    """It is the same for calls that a prepared run can take without an error."""
+    return [
+        (type(each), each.shape, each.dtype, each.device, each.requires_grad)
+        if isinstance(each, Tensor)
+        else each
+        if state.is_plain(each)
+        else type(each)
+        for each in given.values()
+    ]
 
 
 def _settings(layer: nn.Module) -> list[Any]:
@@ -208,7 +249,7 @@ def _has_part(module: Any, path: str) -> bool:
 
 
 def _unknown_weight(model: Denoiser, by_group: Mapping[str, Any]) -> str | None:
-    own = [f"{role}_{kind}" for role in model.own_roles for kind in ("weight", "bias")]
+    own = [f"{role}_{kind}" for role in model.own_roles for kind in _KINDS]
     for name, weights in by_group.items():
         group = name.partition(" ")[0]
         known = [each.removeprefix(f"{group}_") for each in GROUPS[group]] if group else [*JOINT_NAMES, *own]
@@ -218,29 +259,31 @@ def _unknown_weight(model: Denoiser, by_group: Mapping[str, Any]) -> str | None:
 
 
 def _candidates(model: Denoiser, module: nn.Module, judge: "Judge") -> Iterator[DenoiserRecipe]:
-    signature = judge.signature(module, len(model.inputs))
+    signature = judge.signature(module, len(model.inputs), model.method)
     if signature.positional[: len(model.inputs)] != model.inputs:
         return
     parts: dict[str, Any] = dict(state.descendants(module))
 
     def source(path: str, roles: str) -> Source:
-        return Source(path, "weight", "bias" if "bias" in state.tensors(parts[path]) else None, tuple(roles.split()))
+        """A Fourier embedding has names of its own for the two."""
+        weight, bias, *_ = *state.tensors(parts[path]), None
+        return Source(path, weight, bias, tuple(roles.split()))
 
-    sources, layers = {"": tuple(source(*each) for each in model.roles.items())}, []
+    verdicts: dict[str, Any] = {}
+    repeats = {}
     with own_code(f"the sizes of {model.name}"):
-        for group, (path, roles) in model.groups.items():
-            for index in range(len(parts[path])):
-                layers.append(f"{path}.{index}")
-                sources[f"{group} {index}"] = tuple(source(f"{layers[-1]}.{part}", roles[part]) for part in roles)
         window = operator.attrgetter(model.window)(module)
-    verdicts, repeats = {path: judge.verdict(parts[path]) for path in layers}, {}
-    for path, verdict in verdicts.items():
-        if not isinstance(verdict, Recipe):
-            raise Unfit(f"its child {path} stays the model's own")
-        if (first := f"{path.rpartition('.')[0]}.0") != path and verdicts[first] is verdict:
-            repeats[path] = first
+        sources = {"": tuple(source(*each) for each in model.roles.items())}
+        for group, (_, roles) in model.groups.items():
+            for index, path in enumerate(paths := model.layers_of(module, group)):
+                sources[f"{group} {index}"] = tuple(source(f"{path}.{part}", roles[part]) for part in roles)
+                verdicts[path] = judge.verdict(parts[path])
+                if not isinstance(verdicts[path], Recipe):
+                    raise Unfit(f"its child {path} stays the model's own")
+                if index and group in TRANSFORMERS and verdicts[path] is verdicts[paths[0]]:
+                    repeats[path] = paths[0]
     names = {
-        name: [f"{role}_{kind}" for each in members for role in each.roles for kind in each[1:3] if kind]
+        name: [f"{role}_{kind}" for each in members for role in each.roles for kind in _KINDS[: 1 + bool(each.bias)]]
         for name, members in sources.items()
     }
     if unknown := _unknown_weight(model, names):
@@ -251,7 +294,7 @@ def _candidates(model: Denoiser, module: nn.Module, judge: "Judge") -> Iterator[
     yield DenoiserRecipe(
         signature=signature,
         # A layer that the user has excluded or unpatched keeps its own forward.
-        outline=judge.outline(module, switched=layers),
+        outline=judge.outline(module, switched=verdicts),
         sources=sources,
         model=model,
         eps=epsilons.pop(),

@@ -1,7 +1,7 @@
 """A sampler's method. Its denoiser stays prepared while it runs, and where we know its loop, ours takes its place."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -17,7 +17,7 @@ from trinorm.patch.proof.rehearsal import IN_FP32, Loop, described, prove_loop
 from trinorm.patch.proof.shapes import mapped, tensors_in
 from trinorm.patch.proof.terms import Terms
 from trinorm.patch.recipe import Recipe, Recogniser
-from trinorm.patch.signature import Missing
+from trinorm.patch.signature import Missing, Signature
 from trinorm.runtime.backend import device_obstacle, requested_backend
 from trinorm.runtime.device import device_facts
 from trinorm.runtime.internals import on_fresh_thread
@@ -33,16 +33,24 @@ class Sampler(NamedTuple):
     name: str
     method: str
     denoiser: str  # the child
-    is_shaped_like: Callable[[nn.Module], bool]
-    loop: Loop
+    loop: Loop | None = None  # without one, the model's own always runs
 
     def recogniser(self) -> Recogniser:
-        def candidates(module: Any, judge: "Judge") -> Iterator[SamplerRecipe]:
-            if isinstance(judge.verdict(module._modules[self.denoiser]), DenoiserRecipe):
-                signature, outline = judge.signature(module, 1, self.method), judge.outline(module, [self.denoiser])
-                yield SamplerRecipe(signature=signature, outline=outline, sources={}, model=self)
+        def is_shaped_like(module: nn.Module) -> bool:
+            return self.denoiser in module._modules and hasattr(type(module), self.method)
 
-        return Recogniser(self.is_shaped_like, lambda module: False, candidates)
+        def candidates(module: Any, judge: "Judge") -> Iterator[SamplerRecipe]:
+            if not isinstance(judge.verdict(module._modules[self.denoiser]), DenoiserRecipe):
+                return
+            if self.loop:
+                signature = judge.signature(module, 1, self.method)
+            else:
+                own = state.own_method(type(module), self.method)
+                signature = Signature.of(self.method, own, lambda self, any_input: None, 1, ())
+            outline = judge.outline(module, module._modules)
+            yield SamplerRecipe(signature=signature, outline=outline, sources={}, model=self)
+
+        return Recogniser(is_shaped_like, lambda module: False, candidates)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +63,11 @@ class SamplerRecipe(Recipe):
     def description(self) -> str:
         return self.model.name
 
+    @property
+    def _loop(self) -> Loop:
+        assert self.model.loop is not None
+        return self.model.loop
+
     def claim(self) -> Any:
         return self.model.name
 
@@ -62,7 +75,7 @@ class SamplerRecipe(Recipe):
         yield from ()
 
     def terms(self, twin: Any, given: Inputs) -> Terms:
-        return self.model.loop.terms(twin)[0]
+        return self._loop.terms(twin)[0]
 
     def fall_back(self, own: Any, module: Any, args: Any, kwargs: Any, declined: Declined) -> Any:
         if torch.compiler.is_compiling():
@@ -73,10 +86,13 @@ class SamplerRecipe(Recipe):
     def shortcut(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], is_compiling: bool) -> Any:
         if is_traced() or needs_reference():
             return Declined("it is under a transform or a tracer")
+        if self.model.loop is None:
+            with sampling():
+                return self.signature.function(module, *args, **kwargs)
         given = self.signature.bind(args, kwargs)
         if given is None or any(isinstance(each, Missing) for each in given.values()):
             return OTHER_ARGUMENTS
-        if declined := self.model.loop.objection(module, given) or _obstacle(given) or self._disproved(module, given):
+        if declined := self._loop.objection(module, given) or _obstacle(given) or self._disproved(module, given):
             return declined
         result = self.compute(call := Call(module, given, {}, IN_FP32, False))
         state.calls_of(module)[call.outcome] += 1
@@ -91,14 +107,14 @@ class SamplerRecipe(Recipe):
                 return reverse_step(*args, **kwargs)
 
         with sampling() as run, torch.no_grad():
-            return self.model.loop.sample(call.module, call.given, run, step)
+            return self._loop.sample(call.module, call.given, run, step)
 
     def _disproved(self, module: Any, given: Inputs) -> Declined | None:
         key, parts = (id(type(module)), described(given, with_shapes=True)), {"": vars(module)}
         proof = next((each for each in self.proofs.get(key, ()) if each.guards.hold(parts)), None)
         if proof is None:
             blanks = mapped(lambda each: torch.empty(each.shape, dtype=each.dtype, device="meta"), given)
-            proving = functools.partial(prove_loop, self, self.model.loop, self.model.denoiser, module, blanks)
+            proving = functools.partial(prove_loop, self, self._loop, self.model.denoiser, module, blanks)
             proof = on_fresh_thread(proving, torch.device("cpu"))
             if len(self.proofs) >= _MOST_FORMS:
                 self.proofs.clear()

@@ -72,6 +72,8 @@ class Sampling:
         self.module: nn.Module | None = None  # the denoiser that is prepared
         self.prepared: Prepared | None = None
         self.origin: Origin | None = None
+        self.form: Any = None  # of the last call that it served
+        self.ahead: Tensor | None = None  # the result of a step that was started before its call was checked
         self.outcome = Call.outcome
         self.declined: Declined | None = None  # for the rest of the call
         self.preparations = 0
@@ -79,7 +81,7 @@ class Sampling:
     def forget(self) -> None:
         if self.prepared:
             self.prepared.close()
-        self.module = self.prepared = self.origin = None
+        self.module = self.prepared = self.origin = self.ahead = None
 
 
 class _UnderWay(threading.local):

@@ -10,9 +10,8 @@ from torch import Tensor
 
 from trinorm.ops.denoiser.reference import gathered
 from trinorm.patch.call import NOT_PLAIN, OTHER_SHAPES, Declined, Inputs
-from trinorm.patch.layers.denoiser import Denoiser, Features, Layers
+from trinorm.patch.layers.denoiser import Denoiser, Features, Layers, shared_level
 from trinorm.patch.layers.single_layer import Length, under
-from trinorm.patch.proof.form import Blank
 from trinorm.patch.proof.probe import Probe
 from trinorm.patch.recipe import Shapes
 
@@ -41,8 +40,8 @@ def denoiser_of(layer_roles: Mapping[str, str]) -> Denoiser:
         },
         ("trunk_norm", "trunk"),
         {
-            "conditioning": ("single_conditioner.transitions", transition),
-            **{group: (path, layer_roles) for group, path in _LISTS.items()},
+            "conditioning": ("single_conditioner.transitions.", transition),
+            **{group: (f"{path}.", layer_roles) for group, path in _LISTS.items()},
         },
         "atoms_per_window_queries",
         lambda given: (given["s_inputs"], given["s_trunk"], _entries(given)),
@@ -51,7 +50,7 @@ def denoiser_of(layer_roles: Mapping[str, str]) -> Denoiser:
         lambda given, y: y.flatten(0, 1),
         _probed,
         _resized,
-        _draw,
+        "times",
         count_eps=1e-6,
         operations=("to bool", "pad", "unfold"),
     )
@@ -75,11 +74,9 @@ def _shapes(module: Any, given: Inputs) -> dict[str, tuple[int, ...]]:
     return {**shapes, "q": rows, "c": rows}
 
 
-def _changing(given: Inputs) -> tuple[Tensor, Tensor] | Declined:
+def _changing(module: Any, given: Inputs) -> tuple[Tensor, Tensor] | Declined:
     x, times = (given[name].unflatten(0, (-1, given["multiplicity"])) for name in ("r_noisy", "times"))
-    if times.shape[1] > 1 and times.stride(1) and not bool((times == times[:, :1]).all()):
-        return Declined("its samples differ in their noise level")
-    return x, times[:, 0]
+    return level if isinstance(level := shared_level(times), Declined) else (x, level)
 
 
 def _fixed(module: Any, given: Inputs, weights: dict[str, Tensor], layers: Layers, eps: float) -> Any:
@@ -145,7 +142,7 @@ def _probed(twin: Any, given: Inputs) -> Inputs:
         entries = dict(zip(_FEATURES, (members & is_real[..., None], is_real, token < real_tokens), strict=True))
         entries |= {name: probe.normal(shapes[name]) for name in _CONDITIONING}
         entries = {name: each.to(like.dtype) for name, each in entries.items()}
-    to_keys = functools.partial(_centred_windows, *shapes["atom_enc_bias"][2:4])
+    to_keys = functools.partial(_centred_windows, twin.atoms_per_window_queries, twin.atoms_per_window_keys)
     feats = Features({name: entries[name] for name in _FEATURES}, ref_pos=like.new_zeros((*shapes["q"][:2], 3)))
     conditioning = Features({name: entries[name] for name in _CONDITIONING}, to_keys=to_keys)
     return {**given, "feats": feats, "diffusion_conditioning": conditioning}
@@ -155,9 +152,3 @@ def _resized(arguments: Inputs, length: Length, window: int) -> Shapes:
     (batch, tokens, _), (samples, atoms, _) = arguments["s_trunk"].shape, arguments["r_noisy"].shape
     singles = {name: (batch, length(tokens), arguments[name].shape[2]) for name in ("s_inputs", "s_trunk")}
     return {**singles, "r_noisy": (samples, length(atoms // window) * window, 3)}
-
-
-def _draw(probe: Probe, name: str, blank: Blank) -> Tensor:
-    if name == "times":
-        return probe.normal((1,)).expand(blank.shape)
-    return probe.normal(blank.shape) if name == "r_noisy" else probe.rows(blank.shape, (-3, 1))

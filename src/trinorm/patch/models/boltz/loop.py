@@ -70,8 +70,8 @@ def _sample(module: Any, given: Inputs, run: Sampling | None, step: Callable[...
 
     def denoised(x: Tensor, level: Tensor) -> Tensor:
         # From then on, none of the model's or the user's code runs, which could change what was prepared.
-        if run and run.prepared and run.module is network and not _is_hooked(network, device):
-            state.calls_of(network)[run.outcome] += 1
+        if run and run.prepared and not _is_hooked(network, device) and network is run.module:
+            state.calls_of(module.score_model)[run.outcome] += 1
             return run.prepared(x[None], level)[0]
         groups = ({"r_noisy": group, "times": level.repeat(len(group))} for group in x.split(size))
         return torch.cat([network(**each, multiplicity=len(each["times"]), **conditions) for each in groups])
@@ -101,9 +101,4 @@ def _terms(module: Any) -> tuple[Terms, Kinks]:
     return Terms(frozenset({*smooth, *kinks, "set_grad_enabled", "item", "bool", "any", "linalg_svd", "det"})), kinks
 
 
-def _is_shaped_like(module: nn.Module) -> bool:
-    return "score_model" in module._modules and hasattr(module, "alignment_reverse_diff")
-
-
-_LOOP = Loop(_objection, _sample, _probed, _terms)
-SAMPLER = Sampler("Boltz's sampler", "sample", "score_model", _is_shaped_like, _LOOP)
+SAMPLER = Sampler("Boltz's sampler", "sample", "score_model", Loop(_objection, _sample, _probed, _terms))

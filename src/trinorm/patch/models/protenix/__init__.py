@@ -22,6 +22,7 @@ from trinorm.patch.layers.single_layer import (
 )
 from trinorm.patch.models.model import Model
 from trinorm.patch.models.openfold import MAPS
+from trinorm.patch.models.protenix.denoiser import SAMPLER, denoiser_of
 from trinorm.patch.proof.form import dense
 from trinorm.patch.signature import KernelFlag
 
@@ -192,8 +193,9 @@ def _layer_norm(self: Any, input: Tensor) -> Tensor:
         return F.layer_norm(input, self.normalized_shape, weight, bias, self.eps).to(input.dtype)
 
 
+_DIFFUSION = (_LAYER, _ATOMS, denoiser_of(_LAYER.roles), SAMPLER)
 MODEL = Model(
-    tuple(each.recogniser() for each in (BLOCK, *_MSA_LAYERS, _ATTENTION, _LAYER, _ATOMS)),
+    tuple(each.recogniser() for each in (BLOCK, *_MSA_LAYERS, _ATTENTION, *_DIFFUSION)),
     (
         KernelFlag("triangle_multiplicative", "torch", "cuequivariance", in_place="new tensor"),
         KernelFlag("triangle_attention", "torch", "cuequivariance"),
