@@ -68,7 +68,7 @@ class Denoiser(NamedTuple):
     groups: Mapping[str, tuple[str, Mapping[str, str]]]  # each one's path up to a layer's index, and a layer's roles
     window: str  # the path of the number of atoms in one
     # The arguments that stay the same from step to step.
-    fixed_arguments: Callable[[Inputs], Any]
+    fixed_arguments: Callable[[Inputs], list[Any]]
     # From the module and the arguments, to `x` and `level`.
     changing: Callable[[Any, Inputs], tuple[Tensor, Tensor] | Declined]
     # From the module, the arguments, the weights by role, the layers and eps, to the operation's other shared inputs.
@@ -139,12 +139,13 @@ class DenoiserRecipe(Recipe):
         return _TRAINING if needs_gradient else self.model.objection(given)
 
     def compute(self, call: Call) -> Any:
-        tensors = tensors_in((self.model.fixed_arguments(call.given), call.weights))
+        fixed = self.model.fixed_arguments(call.given)
+        tensors, others = tensors_in((fixed, call.weights)), [each for each in fixed if not isinstance(each, Tensor)]
         if torch.is_grad_enabled() and any(each.requires_grad for each in tensors):
             return _TRAINING
         # A proof's thread has none.
         run = under_way.sampling or Sampling()
-        origin = Origin(tensors, (dict(state.options_of(call.module)), product_flags(), call.manner))
+        origin = Origin(tensors, (others, dict(state.options_of(call.module)), product_flags(), call.manner))
         is_current = run.origin is not None and run.module is call.module and run.origin.matches(origin)
         y, run.ahead = run.ahead if is_current else None, None
         if y is None:
@@ -229,14 +230,9 @@ def shared_level(levels: Tensor) -> Tensor | Declined:
 
 def _form_of(given: Inputs) -> list[Any]:
     """It is the same for calls that a prepared run can take without an error."""
-    return [
-        (type(each), each.shape, each.dtype, each.device, each.requires_grad)
-        if isinstance(each, Tensor)
-        else each
-        if state.is_plain(each)
-        else type(each)
-        for each in given.values()
-    ]
+    tensors = [each for each in given.values() if isinstance(each, Tensor)]
+    flags = [each if state.is_plain(each) else type(each) for each in given.values()]
+    return [torch.is_grad_enabled(), flags, [(t.shape, t.dtype, t.device, t.requires_grad) for t in tensors]]
 
 
 def _settings(layer: nn.Module) -> list[Any]:

@@ -44,7 +44,7 @@ def denoiser_of(layer_roles: Mapping[str, str]) -> Denoiser:
             **{group: (f"{path}.", layer_roles) for group, path in _LISTS.items()},
         },
         "atoms_per_window_queries",
-        lambda given: (given["s_inputs"], given["s_trunk"], _entries(given)),
+        _fixed_arguments,
         _changing,
         _fixed,
         lambda given, y: y.flatten(0, 1),
@@ -59,6 +59,10 @@ def denoiser_of(layer_roles: Mapping[str, str]) -> Denoiser:
 def _entries(given: Inputs) -> dict[str, Any]:
     feats, conditioning = given["feats"], given["diffusion_conditioning"]
     return {name: feats[name] for name in _FEATURES} | {name: conditioning[name] for name in _CONDITIONING}
+
+
+def _fixed_arguments(given: Inputs) -> list[Any]:
+    return [given["s_inputs"], given["s_trunk"], given["diffusion_conditioning"]["to_keys"], *_entries(given).values()]
 
 
 def _shapes(module: Any, given: Inputs) -> dict[str, tuple[int, ...]]:

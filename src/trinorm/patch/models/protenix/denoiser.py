@@ -47,7 +47,7 @@ def denoiser_of(layer_roles: Mapping[str, str]) -> Denoiser:
             **{group: (atoms.format(group), {**layer_roles, **keys}) for group in ("encoder", "decoder")},
         },
         "atom_attention_encoder.n_queries",
-        lambda given: (given["input_feature_dict"]["atom_to_token_idx"], [given[name] for name in _CACHED]),
+        lambda given: [given["input_feature_dict"]["atom_to_token_idx"], *(given[name] for name in _CACHED)],
         _changing,
         _fixed,
         lambda given, y: y[0],
