@@ -1,10 +1,13 @@
 """The real MSA layers of the folding models."""
 
+import os
 from importlib import import_module
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
+from support.accuracy import relative_error
 from support.folding import esmfold2_layers, load
 from support.patching import assert_same, kernels, randomized, served, with_patched_copy
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -144,13 +147,24 @@ def test_a_predictions_flags_and_dtypes_as_a_whole_and_singly(family, flags, blo
     assert "" in report.fell_back and [served(report)[name] >= 2 for name in msa_layers(report)] == [True, True]
 
 
-def test_padded_tokens_get_what_the_model_gives_them(block, device):
-    m, z, msa_mask, pair_mask = draw(device)
-    pair_mask[:, -1], pair_mask[..., -1] = 0, 0
-    for family in ("boltz", "openfold3", "esmfold2"):
-        patched, module, arguments, _ = block(family)
-        ours, own = (seeded(each, arguments, [m, z, msa_mask, pair_mask]) for each in (patched, module))
-        assert_same(ours[int(family == "boltz")], own[int(family == "boltz")], 1e-3)
+@pytest.mark.parametrize("family", ["boltz", "openfold3", "esmfold2"])
+def test_padded_tokens_get_what_the_model_gives_them(family, block, device):
+    (patched, module, arguments, _), tensors = block(family), draw(device)
+    tensors[3][:, -1], tensors[3][..., -1] = 0, 0
+    ours, own = (seeded(each, arguments, tensors)[int(family == "boltz")] for each in (patched, module))
+    assert_same(ours, own, 1e-3)
+
+
+def test_boltzs_chunks_keep_their_fp32_bias_under_autocast(device):
+    module = randomized(load("boltz.model.layers.outer_product_mean").OuterProductMean(WIDTH, 4, 8)).to(device).eval()
+    module.proj_o.bias.data *= 30
+    (patched, report), (m, _, mask, _) = with_patched_copy(module), draw(device)
+    with torch.no_grad(), mock.patch.dict(os.environ, TRINORM_BACKEND="triton"):
+        exact = module(m, mask).double()
+        with torch.autocast(device.type, torch.bfloat16):
+            ours, own = (each(m, mask, 4) for each in (patched, module))
+    assert report.fused == {"": 1} and ours.dtype == own.dtype == torch.float32
+    assert relative_error(ours, exact) < 1.3 * relative_error(own, exact)
 
 
 def test_a_deep_alignment_is_never_proved_at_its_own_size(block, device, monkeypatch):

@@ -38,7 +38,9 @@ def _outer_product(m: Tensor, draw: Draw, in_chunks: bool) -> _Layer:
     weights = trinorm.OuterProductMeanWeights(**_weights(module, children))
     mask = draw.integers(10, *m.shape[:-1]).clamp(max=1)
     own = partial(module, m, mask, 4 if in_chunks else None)
-    return _Layer(module, {"dm": m}, own, partial(trinorm.outer_product_mean, m, weights, mask))
+    # In chunks, Boltz's result is fp32. A residual gives ours that dtype too.
+    zeros = m.new_zeros(_PAIR_WIDTH).expand(1, m.shape[2], m.shape[2], -1) if in_chunks else None
+    return _Layer(module, {"dm": m}, own, partial(trinorm.outer_product_mean, m, weights, mask, residual=zeros))
 
 
 def _averaging(m: Tensor, draw: Draw, in_chunks: bool) -> _Layer:

@@ -88,10 +88,11 @@ class AlignmentRecipe(Recipe):
     def compute(self, call: Call) -> Tensor:
         (m, z, mask), weights, options = self._tensors(call.given), call.weights[""], state.options_of(call.module)
         if self.averages:
-            y = self.average(call, weights, m, z, mask, **options).contiguous()
-        else:
-            y = self.outer_product(call, weights, m, mask, **options)
-        return y if y.dtype == call.manner.dtype else y.to(call.manner.dtype)
+            return self.average(call, weights, m, z, mask, **options).contiguous().to(call.manner.dtype)
+        # Boltz's chunks add the bias in fp32 under autocast. A residual gives the result that dtype, with no rounding.
+        tokens, zeros = self.sequences_first(m).shape[-2], m.new_zeros(self.pair_width, dtype=call.manner.dtype)
+        residual = zeros.expand(*m.shape[:-3], tokens, tokens, -1)
+        return self.outer_product(call, weights, m, mask, residual=residual, **options)
 
     def average(self, call: Call, weights: Inputs, m: Tensor, z: Tensor, mask: Any, **keywords: Any) -> Tensor:
         named, m = PairWeightedAverageWeights(**weights), self.sequences_first(m)
