@@ -8,9 +8,8 @@ from unittest import mock
 
 import pytest
 import torch
-from support.folding import load
 from support.patching import with_patched_copy
-from support.sampling import boltz_arguments, boltz_sampler, protenix_arguments, protenix_sampler, seeded
+from support.sampling import boltz_arguments, boltz_class, boltz_sampler, protenix_arguments, protenix_sampler, seeded
 
 import trinorm
 from trinorm.patch.layers import denoiser
@@ -211,7 +210,7 @@ def edited(cls, method, old, new):
     ids=["a clamp", "one late step", "a draw", "a feature"],
 )
 def test_a_loop_that_only_looks_like_boltzs_stays(device, arguments, old, new):
-    cls = edited(load("boltz.model.modules.diffusionv2").AtomDiffusion, "sample", old, new)
+    cls = edited(boltz_class(), "sample", old, new)
     samplers = Pair(boltz_sampler(device, cls))
     samplers.agree(arguments, num_sampling_steps=8)
     assert samplers.reasons()

@@ -1,6 +1,9 @@
-"""A tiny sampler of Boltz-2's real code, and what its trunk would pass it."""
+"""Tiny samplers of Boltz-2's and Protenix's real code, and what their trunks would pass them."""
 
 import functools
+import importlib.util
+import sys
+import types
 
 import numpy
 import torch
@@ -13,13 +16,20 @@ QUERIES, KEYS, SINGLE, ATOM, HEADS = 8, 16, 8, 16, 2
 UNSTEERED = {"fk_steering": False, "physical_guidance_update": False, "contact_guidance_update": True}
 
 
+def boltz_class():
+    # Only a loss uses that package, so the sampler is tested where it is missing too.
+    if "einx" not in sys.modules and importlib.util.find_spec("einx") is None:
+        sys.modules["einx"] = types.ModuleType("einx")
+    return load("boltz.model.modules.diffusionv2").AtomDiffusion
+
+
 def boltz_sampler(device, cls=None, layers=2):
     sizes = {"token_s": SINGLE, "atom_s": ATOM, "dim_fourier": 8, "token_transformer_depth": layers}
     sizes |= {"atoms_per_window_queries": QUERIES, "atoms_per_window_keys": KEYS}
     sizes |= {f"{part}_heads": HEADS for part in ("atom_encoder", "token_transformer", "atom_decoder")}
     sizes |= {"atom_encoder_depth": 1, "atom_decoder_depth": 1, "conditioning_transition_layers": layers}
     torch.manual_seed(0)
-    cls = cls or load("boltz.model.modules.diffusionv2").AtomDiffusion
+    cls = cls or boltz_class()
     return randomized(cls(sizes, num_sampling_steps=3, alignment_reverse_diff=True)).to(device).eval()
 
 
