@@ -38,8 +38,9 @@ from trinorm.runtime.torch.tracing import is_capturing, needs_reference
 _TENSORS = (Tensor, nn.Parameter)
 _FLAGS = (type(None), bool, int, float, str, torch.dtype)
 _NO_GUARDS = Guards((), (), [], [])
+_UNSETTLED = Guards((), (), [], [])  # of an answer that holds for one call only
 _TRANSFORMED = Declined("it is under a transform or a tracer")
-_MOST_FORMS, _MOST_PROOFS = 256, 16  # for a recipe, and for a form
+_MOST_FORMS, _MOST_PROOFS = 512, 16  # for a recipe, and for a form
 # A size that the compiler leaves open is proved as each of these.
 _OPEN_SIZES = (48, 2048)
 _REFUSED = "refused: "
@@ -127,7 +128,10 @@ def _proof(
     form = Form(arguments, x.device, autocast, has_grad_mode, needs_gradient, tags=tags)
     is_plain = all(value.layout is torch.strided for value in given.values() if type(value) in _TENSORS)
     declined = (_objection(given, dtypes) or recipe.objection(given, needs_gradient)) if is_plain else NOT_PLAIN
-    return _new_proof(recipe, module, frozen, form, declined, is_open=False)
+    proof = _proof_of(recipe, module, form, dtypes, declined, is_open=False)
+    if proof.guards is not _UNSETTLED:
+        _keep(recipe, frozen, proof)
+    return proof
 
 
 def _without_values(value: Any) -> Any:
@@ -151,13 +155,16 @@ def _objection(given: Inputs, dtypes: list[Any]) -> Declined | None:
     return None
 
 
-def _new_proof(
-    recipe: Recipe, module: Any, key: Hashable, form: Form, declined: Declined | None, is_open: bool
-) -> Proof:
-    if not declined and (obstacle := _obstacle(form.device)):
-        declined = Declined(obstacle)
+def _proof_of(recipe: Recipe, module: Any, form: Form, dtypes: Any, declined: Declined | None, is_open: bool) -> Proof:
+    if declined or (obstacle := _obstacle(form.device)):
+        return Proof(_NO_GUARDS, declined or Declined(str(obstacle)))
+    # Calls that differ only in their strides or chunk sizes share a proof.
+    key, parts = (id(type(module)), repr(form.with_chunks(recipe.signature, 1)), *dtypes), parts_of(module)
+    for proof in recipe.proofs.get(key, ()):
+        if proof.guards.hold(parts):
+            return proof
     if len(recipe.proofs.get(key, ())) >= _MOST_PROOFS:
-        return Proof(_NO_GUARDS, Declined("what its forward reads keeps changing"))
+        return Proof(_UNSETTLED, Declined("what its forward reads keeps changing"))
     capturing = is_capturing()
     try:
         # Kernels that have never run cannot be loaded inside a capture.
@@ -167,16 +174,20 @@ def _new_proof(
         # A fresh thread has none of the caller's modes, hooks, profiler or signal handlers.
         device = torch.device("cpu") if capturing else form.device
         in_context = functools.partial(contextvars.copy_context().run, proving)
-        proof = Proof(_NO_GUARDS, declined) if declined else on_fresh_thread(in_context, device)
+        proof = on_fresh_thread(in_context, device)
     except Untimely:
         when = "came inside a CUDA graph capture" if capturing else "has open sizes, on which its operations depend"
-        return Proof(_NO_GUARDS, Declined(f"its first call of this form {when}"))
-    if not proof.guards.hold(parts_of(module)):
+        return Proof(_UNSETTLED, Declined(f"its first call of this form {when}"))
+    if not proof.guards.hold(parts):
         proof = Proof(_NO_GUARDS, Declined("its forward reads a mode of the calling thread"))
+    _keep(recipe, key, proof)
+    return proof
+
+
+def _keep(recipe: Recipe, key: Hashable, proof: Proof) -> None:
     if len(recipe.proofs) >= _MOST_FORMS:
         recipe.proofs.clear()
     recipe.proofs.setdefault(key, []).append(proof)
-    return proof
 
 
 def _obstacle(device: torch.device) -> str | None:
@@ -215,15 +226,15 @@ def _as_constants(value: Any, channels: int) -> tuple[Any, ...]:
     return ("flag", value) if value is None or isinstance(value, (bool, float, str, torch.dtype)) else ("object",)
 
 
-def verdict_for_compiler(module: Any, arguments: Any, modes: Any, *guarded: Any) -> str:
-    """The compiler calls this for real instead of tracing it, and takes a string as a constant."""
+def verdict_for_compiler(module: Any, arguments: Any, modes: Any, dtypes: Any, training: Any) -> str:
+    """The compiler calls this for real instead of tracing it, and takes a string as a constant.
+
+    It guards the arguments, and so each part's `training`.
+    """
     recipe, verdict = state.recipe_of(module), None
-    parts = parts_of(module)
     forms = list(_forms_with_open_sizes(arguments, modes))
     for form in forms:
-        key = (id(type(module)), backend_setting(), repr(form), guarded)
-        known = (each.verdict for each in recipe.proofs.get(key, ()) if each.guards.hold(parts))
-        found = next(known, None) or _new_proof(recipe, module, key, form, None, is_open=len(forms) > 1).verdict
+        found = _proof_of(recipe, module, form, dtypes, None, is_open=len(forms) > 1).verdict
         if isinstance(found, Declined) or (verdict and found != verdict):
             return _REFUSED + str(found)
         verdict = found

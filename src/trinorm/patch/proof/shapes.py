@@ -77,6 +77,8 @@ def on_meta(name: str, function: Any, args: Any, kwargs: Any, device_type: str) 
         return function(*args, **kwargs)
     if name in PRODUCTS:
         dtype = torch.get_autocast_dtype(device_type) if autocasts else first.dtype
+    if name == "linear" and first.shape[-1] == tensors[1].shape[-1] and tensors[1].dim() == 2:
+        return blank((*first.shape[:-1], len(tensors[1])), range(first.dim()), dtype or first.dtype)
     return _by_miniature(function, args, kwargs, tensors, dtype)
 
 

@@ -75,7 +75,9 @@ def trace(recipe: "Recipe", module: nn.Module, form: Form) -> Trace:
         returned,
         [part["training"] for part in parts_of(twin).values()],
     )
-    return Trace(key_of(reads.fingerprint(), watch.steps, facts), watch.sizes, watch.largest, reads, None)
+    return Trace(
+        key_of(reads.fingerprint(), list(map(tuple, watch.steps)), facts), watch.sizes, watch.largest, reads, None
+    )
 
 
 def twin_in(form: Form, recipe: "Recipe", module: nn.Module, values: Any, chunk: int | None) -> Any:
