@@ -13,7 +13,7 @@ from trinorm.patch import state
 from trinorm.patch.call import OTHER_ARGUMENTS, Call, Declined, Inputs, Unserved
 from trinorm.patch.layers.denoiser import DenoiserRecipe
 from trinorm.patch.layers.sampling import sampling
-from trinorm.patch.proof.rehearsal import IN_FP32, Loop, described, prove_loop
+from trinorm.patch.proof.loops import IN_FP32, Loop, described, prove_loop
 from trinorm.patch.proof.shapes import mapped, tensors_in
 from trinorm.patch.proof.terms import Terms
 from trinorm.patch.recipe import Recipe, Recogniser

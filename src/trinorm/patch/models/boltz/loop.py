@@ -13,7 +13,7 @@ from trinorm.patch import state
 from trinorm.patch.call import NOT_PLAIN, Declined, Inputs
 from trinorm.patch.layers.sampler import Sampler
 from trinorm.patch.layers.sampling import Sampling
-from trinorm.patch.proof.rehearsal import Kinks, Loop
+from trinorm.patch.proof.loops import Kinks, Loop
 from trinorm.patch.proof.terms import NORMS, Terms
 from trinorm.runtime.sizes import ceil_div
 

@@ -1,6 +1,6 @@
 """The proof of a sampler's loop, which reads values on the host, and so cannot be watched on meta tensors.
 
-It is rehearsed on the CPU beside ours, around a stand-in for the denoiser: for a few steps at each new size, and once
+It is run on the CPU beside ours, around a stand-in for the denoiser: for a few steps at each new size, and once
 for all its steps at a small one. The tensors that it should only pass on to the denoiser are meta tensors.
 """
 
@@ -38,7 +38,7 @@ class Loop(NamedTuple):
     objection: Callable[[Any, Inputs], Declined | None]
     # From the module, its arguments, the `Sampling` or None, and `reverse_step`, to the method's result.
     sample: Callable[[Any, Inputs, Any, Callable[..., Tensor]], Any]
-    # The arguments of a rehearsal, from the call's with meta tensors, and any other number of steps and of atoms.
+    # The arguments of a trial run, from the call's with meta tensors, and any other number of steps and of atoms.
     probed: Callable[[Inputs, int | None, int | None], Inputs]
     terms: Callable[[Any], tuple[Terms, Kinks]]
 
@@ -47,12 +47,12 @@ def prove_loop(recipe: "Recipe", loop: Loop, denoiser: str, module: Any, blanks:
     """For a thread of its own."""
     reads, parts = Reads(needs_gradient=False), {"": vars(module)}
     try:
-        with own_code("a rehearsal"), torch.no_grad():
-            steps = _rehearse(recipe, loop, denoiser, module, loop.probed(blanks, _FEW_STEPS, None), reads)
+        with own_code("a trial run"), torch.no_grad():
+            steps = _compare_runs(recipe, loop, denoiser, module, loop.probed(blanks, _FEW_STEPS, None), reads)
             values = [each for each in reads.guards(parts).read_values if state.is_plain(each)]
             facts = recipe.identity(), state.settings(module), values, described(blanks, with_shapes=False)
             if verdicts.recall(key := verdicts.key_of(reads.fingerprint(), steps, facts)) is None:
-                _rehearse(recipe, loop, denoiser, module, loop.probed(blanks, None, _FEW_ATOMS), None)
+                _compare_runs(recipe, loop, denoiser, module, loop.probed(blanks, None, _FEW_ATOMS), None)
                 verdicts.remember(key, True)
     except Unfit as unfit:
         return Proof(reads.guards(parts), Declined(str(unfit)))
@@ -68,14 +68,14 @@ def described(value: Any, with_shapes: bool) -> Hashable:
     return value if isinstance(value, bool | int | float | str | None) else type(value).__name__
 
 
-def _rehearse(recipe: "Recipe", loop: Loop, denoiser: str, module: Any, given: Inputs, reads: Any) -> list[str]:
+def _compare_runs(recipe: "Recipe", loop: Loop, denoiser: str, module: Any, given: Inputs, reads: Any) -> list[str]:
     """Returns the operations that the model's loop ran."""
     twin = twin_of(module, lambda each: each.detach().to("cpu", copy=True), recipe.outline.stand_ins, [denoiser])
     # The model asks a weight for its device.
     twin._modules[denoiser]._parameters["weight"] = torch.zeros(())
     (terms, kinks), entries = loop.terms(twin), _identities(given)
-    own = _Rehearsal(terms, torch.device("cpu"), {denoiser: Tensor.clone}, is_own=True, reads=reads)
-    ours = _Rehearsal(terms, own.device, own.called, is_own=False)
+    own = _LoopWatch(terms, torch.device("cpu"), {denoiser: Tensor.clone}, is_own=True, reads=reads)
+    ours = _LoopWatch(terms, own.device, own.called, is_own=False)
 
     def step(*tensors: Any, aligns: bool) -> Any:
         inputs = dict(zip(REVERSE_STEP.inputs, [*tensors[:-1], *(tensors[-1] or [None] * 3)], strict=True))
@@ -99,7 +99,7 @@ def _rehearse(recipe: "Recipe", loop: Loop, denoiser: str, module: Any, given: I
     return [each.name for each in own.steps]
 
 
-class _Rehearsal(Watch):
+class _LoopWatch(Watch):
     """Its denoiser is a smooth function of the coordinates, the noise level and the atom."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
