@@ -144,7 +144,9 @@ def test_rf3s_update_does_not_divide_on_cuequivariance(rf3_block, device, monkey
 
 def test_protenixs_extension_is_taken_for_a_layer_norm(z, device, monkeypatch):
     def extension(x, shape, weight, bias, eps):
-        return F.layer_norm(x, shape, weight, bias, eps), None, None
+        # Autocast does not reach into an extension.
+        with torch.autocast(device.type, enabled=False):
+            return F.layer_norm(x, shape, weight, bias, eps), None, None
 
     kernels = SimpleNamespace(forward_with_both_affine=extension)
     load("protenix.model")

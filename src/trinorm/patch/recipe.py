@@ -1,27 +1,24 @@
 """What a recogniser is, and the recipe that it finds for a module."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Container, Hashable, Iterable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 
 from trinorm.patch.call import Call, Declined, Inputs, Manner
-from trinorm.patch.proof.compare import Outcome, agree_overall
 from trinorm.patch.proof.form import Blank
+from trinorm.patch.proof.guards import Proof
+from trinorm.patch.proof.outcome import Outcome, agree_overall
 from trinorm.patch.proof.outline import Outline
 from trinorm.patch.proof.probe import Probe
-from trinorm.patch.proof.prove import Proof
 from trinorm.patch.proof.shapes import tensors_in
 from trinorm.patch.proof.terms import Terms
 from trinorm.patch.proof.watch import Called
 from trinorm.patch.signature import Signature
 from trinorm.patch.weights import Sources
-
-if TYPE_CHECKING:
-    from trinorm.patch.judge import Judge
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -136,10 +133,20 @@ class Recipe(ABC):
         return dict, ()
 
 
+class Examiner(Protocol):
+    """What a recogniser may ask of the `Judge`, which knows every model."""
+
+    def verdict(self, module: nn.Module) -> Recipe | str | None: ...
+
+    def signature(self, module: nn.Module, inputs: int, method: str = "forward") -> Signature: ...
+
+    def outline(self, module: nn.Module, called: Container[str] = (), switched: Container[str] = ()) -> Outline: ...
+
+
 class Recogniser(NamedTuple):
     # A quick look at the module's structure, to decide whether it is worth a proof.
     is_shaped_like: Callable[[nn.Module], bool]
     # Whether a reader of the report expects the module in it. It is then tried too, and a failure gets a line.
     is_expected: Callable[[nn.Module], bool]
     # The recipes that might hold, of which the first that is proved is taken. It may raise `Unfit`, with the reason.
-    candidates: Callable[[nn.Module, "Judge"], Iterable[Recipe]]
+    candidates: Callable[[nn.Module, Examiner], Iterable[Recipe]]

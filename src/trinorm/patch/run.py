@@ -23,8 +23,8 @@ from trinorm.patch.call import (
     read_manner,
 )
 from trinorm.patch.proof.form import Blank, Form
-from trinorm.patch.proof.guards import Guards
-from trinorm.patch.proof.prove import Proof, Untimely, prove
+from trinorm.patch.proof.guards import Guards, Proof
+from trinorm.patch.proof.prove import Untimely, prove
 from trinorm.patch.proof.shapes import order_of
 from trinorm.patch.proof.twin import parts_of
 from trinorm.patch.recipe import Recipe

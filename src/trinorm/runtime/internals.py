@@ -100,6 +100,11 @@ def is_exporting() -> bool:
     return bool(torch.compiler.is_exporting() if flag is None else flag)
 
 
+def is_operator(function: Any) -> bool:
+    """Whether it is one of `torch.ops`."""
+    return type(function).__module__ == "torch._ops"
+
+
 def hidden_from_compiler(function: Callable[..., Result]) -> Callable[..., Result]:
     """`torch.compiler.disable`, which takes seconds to import the compiler. Until that, none follows any frame."""
     return torch.compiler.disable(function) if "torch._dynamo" in sys.modules else function

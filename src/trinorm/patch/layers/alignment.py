@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,11 +16,8 @@ from trinorm.patch.call import NOT_PLAIN, OTHER_SHAPES, Call, Declined, Inputs
 from trinorm.patch.proof.form import Blank, dense
 from trinorm.patch.proof.terms import LAYERS, Terms
 from trinorm.patch.proof.unfit import own_code
-from trinorm.patch.recipe import Recipe, Recogniser
+from trinorm.patch.recipe import Examiner, Recipe, Recogniser
 from trinorm.patch.weights import Source
-
-if TYPE_CHECKING:
-    from trinorm.patch.judge import Judge
 
 SEQUENCES, TOKENS = 3, 5  # of a sample
 
@@ -140,7 +137,7 @@ class AlignmentRecipe(Recipe):
         return (m, others[0], others[1]) if self.averages else (m, None, others[0])
 
 
-def _candidates(layer: AlignmentLayer, module: nn.Module, judge: "Judge") -> Iterator[AlignmentRecipe]:
+def _candidates(layer: AlignmentLayer, module: nn.Module, judge: Examiner) -> Iterator[AlignmentRecipe]:
     outline, signature = judge.outline(module), judge.signature(module, len(layer.inputs))
     if signature.inputs != layer.inputs:
         return

@@ -5,7 +5,7 @@ import itertools
 import operator
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -21,12 +21,9 @@ from trinorm.patch.proof.probe import Probe
 from trinorm.patch.proof.shapes import tensors_in
 from trinorm.patch.proof.terms import ATTENTION, Terms
 from trinorm.patch.proof.unfit import Unfit, own_code
-from trinorm.patch.recipe import Recipe, Recogniser, Shapes
+from trinorm.patch.recipe import Examiner, Recipe, Recogniser, Shapes
 from trinorm.patch.weights import Source
 from trinorm.runtime.arithmetic import product_flags
-
-if TYPE_CHECKING:
-    from trinorm.patch.judge import Judge
 
 Layers = dict[str, list[dict[str, Any]]]
 _OUTSIDE = Declined("it is not called by a sampler, so its layers run singly")
@@ -254,7 +251,7 @@ def _unknown_weight(model: Denoiser, by_group: Mapping[str, Any]) -> str | None:
     return None
 
 
-def _candidates(model: Denoiser, module: nn.Module, judge: "Judge") -> Iterator[DenoiserRecipe]:
+def _candidates(model: Denoiser, module: nn.Module, judge: Examiner) -> Iterator[DenoiserRecipe]:
     signature = judge.signature(module, len(model.inputs), model.method)
     if signature.positional[: len(model.inputs)] != model.inputs:
         return

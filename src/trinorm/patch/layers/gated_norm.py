@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,15 +13,12 @@ from trinorm.ops.norm.api import layer_norm, rms_norm
 from trinorm.patch import state
 from trinorm.patch.call import NOT_PLAIN, OTHER_SHAPES, Call, Declined, Inputs, Manner
 from trinorm.patch.layers import norm
-from trinorm.patch.proof.compare import Outcome
 from trinorm.patch.proof.form import Blank, dense
+from trinorm.patch.proof.outcome import Outcome
 from trinorm.patch.proof.probe import Probe
 from trinorm.patch.proof.terms import GATED_NORMS, Terms
 from trinorm.patch.proof.unfit import Unfit
-from trinorm.patch.recipe import Recogniser
-
-if TYPE_CHECKING:
-    from trinorm.patch.judge import Judge
+from trinorm.patch.recipe import Examiner, Recogniser
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,7 +91,7 @@ def _takes_two_inputs(module: nn.Module) -> bool:
     return len(norm.argument_names(module)) == 2
 
 
-def _candidates(module: nn.Module, judge: "Judge") -> Iterator[GatedNormRecipe]:
+def _candidates(module: nn.Module, judge: Examiner) -> Iterator[GatedNormRecipe]:
     outline, source, held = judge.outline(module), norm.vector_source(module), list(state.tensors(module).values())
     if not held or held[0].dim() != 1:
         raise Unfit("it takes a second input, and has no weight that gives its width")

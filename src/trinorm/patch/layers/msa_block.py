@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.compiler import is_compiling
@@ -13,15 +13,12 @@ from trinorm.patch.call import Call, Declined, Inputs, Manner, Unserved
 from trinorm.patch.layers.alignment import AlignmentRecipe
 from trinorm.patch.layers.linear_maps import NEEDS_GRADIENT, LayerRecipe
 from trinorm.patch.layers.pair_block import BlockRecipe, PairBlock, Steps
-from trinorm.patch.proof.compare import Outcome
 from trinorm.patch.proof.form import Blank
+from trinorm.patch.proof.outcome import Outcome
 from trinorm.patch.proof.shapes import tensors_in
 from trinorm.patch.proof.terms import Terms
 from trinorm.patch.proof.unfit import Unfit
-from trinorm.patch.recipe import Recogniser
-
-if TYPE_CHECKING:
-    from trinorm.patch.judge import Judge
+from trinorm.patch.recipe import Examiner, Recogniser
 
 
 class MsaBlock(NamedTuple):
@@ -180,7 +177,7 @@ def _added(x: Tensor, update: Tensor, inplace: bool) -> Tensor:
     return x.add_(update) if inplace else (x + update).to(x.dtype)
 
 
-def _candidates(block: MsaBlock, module: Any, judge: "Judge") -> Iterator[MsaBlockRecipe]:
+def _candidates(block: MsaBlock, module: Any, judge: Examiner) -> Iterator[MsaBlockRecipe]:
     pairs, children = block.pairs, state.children(module)
     signature = judge.signature(module, len(pairs.inputs))
     if signature.inputs != tuple(pairs.inputs):

@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, is_grad_enabled, nn
@@ -16,22 +16,20 @@ from trinorm.ops.norm.api import layer_norm, rms_norm
 from trinorm.ops.norm.small_calls import HAS_RMS_KERNEL, TOO_SMALL, is_small
 from trinorm.patch import state
 from trinorm.patch.call import NOT_PLAIN, OTHER_SHAPES, Call, Declined, Inputs, Manner
-from trinorm.patch.proof.compare import Bench, Outcome, compute, error
+from trinorm.patch.proof.compare import Bench, compute
 from trinorm.patch.proof.form import Blank, Form, dense
+from trinorm.patch.proof.outcome import Outcome, error
 from trinorm.patch.proof.probe import Probe
 from trinorm.patch.proof.prove import searched
 from trinorm.patch.proof.shapes import order_of
 from trinorm.patch.proof.terms import NORMS, Terms
 from trinorm.patch.proof.unfit import Unfit
-from trinorm.patch.recipe import Recipe, Recogniser
+from trinorm.patch.recipe import Examiner, Recipe, Recogniser
 from trinorm.patch.summary import RAN_FUSED, RAN_ON_TORCH
 from trinorm.patch.weights import Source
 from trinorm.runtime.arithmetic import autocast_dtype
 from trinorm.runtime.attempt import attempt
 from trinorm.runtime.internals import may_autocast
-
-if TYPE_CHECKING:
-    from trinorm.patch.judge import Judge
 
 Found = TypeVar("Found", bound="NormRecipe")
 
@@ -201,7 +199,7 @@ def vector_source(module: nn.Module) -> Source:
     return Source("", *[*held, None, None][:2], ("norm",))  # type: ignore[call-arg, arg-type]
 
 
-def _candidates(module: nn.Module, judge: "Judge") -> Iterator[NormRecipe]:
+def _candidates(module: nn.Module, judge: Examiner) -> Iterator[NormRecipe]:
     if len(arguments := argument_names(module)) != 1 or not (signature := judge.signature(module, 1)).inputs:
         raise Unfit(f"its forward takes ({', '.join(arguments)}), not one input")
     common = {"signature": signature, "outline": judge.outline(module), "sources": {"": (vector_source(module),)}}

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,17 +13,14 @@ from trinorm.patch import state
 from trinorm.patch.call import NOT_PLAIN, Call, Declined, Inputs, Manner, Unserved
 from trinorm.patch.layers.linear_maps import NEEDS_GRADIENT, LayerRecipe
 from trinorm.patch.layers.triangle_attention import AttentionRecipe, whole_keys
-from trinorm.patch.proof.compare import Outcome
 from trinorm.patch.proof.form import Blank, dense
+from trinorm.patch.proof.outcome import Outcome
 from trinorm.patch.proof.probe import Probe
 from trinorm.patch.proof.shapes import tensors_in
 from trinorm.patch.proof.terms import Terms
 from trinorm.patch.proof.unfit import Unfit
 from trinorm.patch.proof.watch import Called
-from trinorm.patch.recipe import Recipe, Recogniser
-
-if TYPE_CHECKING:
-    from trinorm.patch.judge import Judge
+from trinorm.patch.recipe import Examiner, Recipe, Recogniser
 
 UPDATES = ("tri_mul_out", "tri_mul_in")
 ATTENTIONS = ("tri_att_start", "tri_att_end")
@@ -227,7 +224,7 @@ def shared_along(z: Tensor, dim: int) -> list[int]:
     return shape
 
 
-def _candidates(block: PairBlock, module: Any, judge: "Judge") -> Iterator[BlockRecipe]:
+def _candidates(block: PairBlock, module: Any, judge: Examiner) -> Iterator[BlockRecipe]:
     signature = judge.signature(module, len(block.inputs))
     if signature.inputs != tuple(block.inputs):
         return

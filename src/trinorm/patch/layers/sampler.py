@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,15 +16,12 @@ from trinorm.patch.layers.sampling import sampling
 from trinorm.patch.proof.loops import IN_FP32, Loop, described, prove_loop
 from trinorm.patch.proof.shapes import mapped, tensors_in
 from trinorm.patch.proof.terms import Terms
-from trinorm.patch.recipe import Recipe, Recogniser
+from trinorm.patch.recipe import Examiner, Recipe, Recogniser
 from trinorm.patch.signature import Missing, Signature
 from trinorm.runtime.backend import device_obstacle, requested_backend
 from trinorm.runtime.device import device_facts
 from trinorm.runtime.internals import on_fresh_thread
 from trinorm.runtime.torch.tracing import is_traced, needs_reference
-
-if TYPE_CHECKING:
-    from trinorm.patch.judge import Judge
 
 _MOST_FORMS = 256
 
@@ -39,7 +36,7 @@ class Sampler(NamedTuple):
         def is_shaped_like(module: nn.Module) -> bool:
             return self.denoiser in module._modules and hasattr(type(module), self.method)
 
-        def candidates(module: Any, judge: "Judge") -> Iterator[SamplerRecipe]:
+        def candidates(module: Any, judge: Examiner) -> Iterator[SamplerRecipe]:
             if not isinstance(judge.verdict(module._modules[self.denoiser]), DenoiserRecipe):
                 return
             if self.loop:

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -13,14 +13,13 @@ from trinorm.patch import state
 from trinorm.patch.call import Manner
 from trinorm.patch.layers.linear_maps import LayerRecipe
 from trinorm.patch.layers.norm import NormRecipe, one_tensor
-from trinorm.patch.proof.compare import Bench, compute, error
+from trinorm.patch.proof.compare import Bench, compute
 from trinorm.patch.proof.form import Form
+from trinorm.patch.proof.outcome import error
 from trinorm.patch.proof.prove import searched
 from trinorm.patch.proof.unfit import Unfit
+from trinorm.patch.recipe import Examiner
 from trinorm.patch.weights import Source
-
-if TYPE_CHECKING:
-    from trinorm.patch.judge import Judge
 
 Found = TypeVar("Found", bound=LayerRecipe)
 
@@ -101,7 +100,7 @@ class Search:
 
 
 def find(
-    kind: type[Found], module: nn.Module, judge: "Judge", guesses: Callable[[Search], Iterable[LayerRecipe]], what: str
+    kind: type[Found], module: nn.Module, judge: Examiner, guesses: Callable[[Search], Iterable[LayerRecipe]], what: str
 ) -> Found:
     """The first guess that gives the module's result."""
     outline, signature = judge.outline(module), judge.signature(module, 2)

@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -21,11 +21,8 @@ from trinorm.patch.proof.form import Blank
 from trinorm.patch.proof.terms import ATTENTION, Terms
 from trinorm.patch.proof.unfit import Unfit, own_code
 from trinorm.patch.proof.watch import Called
-from trinorm.patch.recipe import Recipe, Recogniser, Shapes
+from trinorm.patch.recipe import Examiner, Recipe, Recogniser, Shapes
 from trinorm.patch.weights import Source
-
-if TYPE_CHECKING:
-    from trinorm.patch.judge import Judge
 
 _KNOWN = frozenset((*LAYER_NAMES, "norm_weight", "norm_bias"))
 Length = Callable[[int], int]
@@ -187,7 +184,7 @@ def _has_weight(module: Any, path: str) -> bool:
     return unadapted(module)._parameters.get("weight") is not None
 
 
-def _candidates(layer: SingleLayer, module: nn.Module, judge: "Judge") -> Iterator[SingleLayerRecipe]:
+def _candidates(layer: SingleLayer, module: nn.Module, judge: Examiner) -> Iterator[SingleLayerRecipe]:
     outline, signature = judge.outline(module, layer.called), judge.signature(module, len(layer.inputs))
     if signature.positional[: len(layer.inputs)] != layer.inputs:
         return

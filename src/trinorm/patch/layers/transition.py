@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -12,10 +12,7 @@ from trinorm.patch.layers.linear_maps import LayerRecipe
 from trinorm.patch.layers.search import Search, find, shapes_of
 from trinorm.patch.proof.terms import LAYERS, Terms
 from trinorm.patch.proof.unfit import Unfit
-from trinorm.patch.recipe import Recogniser
-
-if TYPE_CHECKING:
-    from trinorm.patch.judge import Judge
+from trinorm.patch.recipe import Examiner, Recogniser
 
 # ESMFold's single track. A language model's wider layers are bound by their products, and would be slow to probe.
 _WIDEST = 1024
@@ -64,7 +61,7 @@ def _guesses(search: Search) -> Iterator[LayerRecipe]:
         yield from search.guesses(("norm",), "down", dict.fromkeys(roles, hidden), formulas, chunks_skip_children=skips)
 
 
-def _candidates(module: nn.Module, judge: "Judge") -> Iterator[TransitionRecipe]:
+def _candidates(module: nn.Module, judge: Examiner) -> Iterator[TransitionRecipe]:
     if not _is_shaped_like(module):
         raise Unfit(f"it does not consist of a norm, at most {_WIDEST} wide, and two or three linear maps")
     yield find(TransitionRecipe, module, judge, _guesses, "a SwiGLU or ReLU transition")

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,10 +14,7 @@ from trinorm.patch.layers.linear_maps import LayerRecipe
 from trinorm.patch.layers.search import Search, find, shapes_of
 from trinorm.patch.proof.terms import ATTENTION, Terms
 from trinorm.patch.proof.unfit import Unfit
-from trinorm.patch.recipe import Recogniser
-
-if TYPE_CHECKING:
-    from trinorm.patch.judge import Judge
+from trinorm.patch.recipe import Examiner, Recogniser
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,7 +70,7 @@ def _guesses(search: Search) -> Iterator[LayerRecipe]:
         yield from search.guesses(("norm",), "out", rows, formulas, head=hidden // heads)
 
 
-def _candidates(module: nn.Module, judge: "Judge") -> Iterator[AttentionRecipe]:
+def _candidates(module: nn.Module, judge: Examiner) -> Iterator[AttentionRecipe]:
     if not _is_shaped_like(module):
         raise Unfit("it does not consist of a norm and the attention's linear maps")
     yield find(AttentionRecipe, module, judge, _guesses, "triangle attention")

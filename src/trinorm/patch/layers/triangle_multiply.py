@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,13 +14,10 @@ from trinorm.patch.call import Call, Declined, Inputs, Manner
 from trinorm.patch.layers.linear_maps import NEEDS_GRADIENT, LayerRecipe
 from trinorm.patch.layers.norm import one_tensor
 from trinorm.patch.layers.search import Search, find, shapes_of
-from trinorm.patch.proof.compare import Outcome
+from trinorm.patch.proof.outcome import Outcome
 from trinorm.patch.proof.terms import LAYERS, Terms
 from trinorm.patch.proof.unfit import Unfit
-from trinorm.patch.recipe import Recogniser
-
-if TYPE_CHECKING:
-    from trinorm.patch.judge import Judge
+from trinorm.patch.recipe import Examiner, Recogniser
 
 _SIDES = ("left", "right", "left_gate", "right_gate")
 
@@ -118,7 +115,7 @@ def _guesses(search: Search) -> Iterator[LayerRecipe]:
         yield from search.guesses(("norm_in", "norm_out"), "out", rows, formulas, hidden=hidden)
 
 
-def _candidates(module: nn.Module, judge: "Judge") -> Iterator[TriangleRecipe]:
+def _candidates(module: nn.Module, judge: Examiner) -> Iterator[TriangleRecipe]:
     if not _is_shaped_like(module):
         raise Unfit("it does not consist of two norms and the update's linear maps")
     yield (recipe := find(TriangleRecipe, module, judge, _guesses, "the triangle update"))

@@ -1,43 +1,32 @@
 """Runs a module's own code and trinorm's on the same random inputs and weights, and compares all that they do."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from trinorm.patch.call import Call, CallByReference, Declined, Inputs, Manner, Unserved
 from trinorm.patch.proof.form import Form
+from trinorm.patch.proof.outcome import Outcome, error
 from trinorm.patch.proof.probe import Probe
 from trinorm.patch.proof.shapes import blank, mapped, order_of, tensors_in
 from trinorm.patch.proof.trace import call_own, twin_in, weights_of
 from trinorm.patch.proof.twin import parts_of
 from trinorm.patch.proof.unfit import Unfit, own_code
 from trinorm.patch.proof.watch import Watch
+from trinorm.patch.recipe import Recipe
 from trinorm.patch.weights import gather
-
-if TYPE_CHECKING:
-    from trinorm.patch.recipe import Recipe
 
 # Several chunks at a probe's length, to show that they change no value.
 _SMALL_CHUNK = 3
-# Of the overall relative error in a call's own dtypes, by the bytes of the narrowest. TF32 counts as four.
-_TOLERANCES = {2: 0.1, 4: 0.03, 8: 0.01}
-
-
-class Outcome(NamedTuple):
-    result: Any
-    given: Inputs  # as the run left them
-    watch: Watch
-    outputs: list[Tensor]  # the results, the inputs and what was passed to children
-    gradients: list[Tensor]
 
 
 class Bench:
     """A stand-in with random weights for calls of one form. With `dtype`, every float has that one."""
 
     def __init__(
-        self, recipe: "Recipe", module: nn.Module, form: Form, dtype: torch.dtype | None, weight_scale: float = 1
+        self, recipe: Recipe, module: nn.Module, form: Form, dtype: torch.dtype | None, weight_scale: float = 1
     ) -> None:
         self.recipe, self.form, self.dtype = recipe, form, dtype
         probe = Probe(form.device)
@@ -87,7 +76,7 @@ class Bench:
         return Outcome(result, given, watch, [each.detach() for each in outputs], gradients)
 
 
-def compute(recipe: "Recipe", twin: Any, given: Inputs, manner: Manner, kind: type[Call] = CallByReference) -> Any:
+def compute(recipe: Recipe, twin: Any, given: Inputs, manner: Manner, kind: type[Call] = CallByReference) -> Any:
     gathered = gather(parts_of(twin), {}, recipe.sources)
     if isinstance(gathered, Declined):
         raise Unfit(gathered.reason)
@@ -100,7 +89,7 @@ def compute(recipe: "Recipe", twin: Any, given: Inputs, manner: Manner, kind: ty
     return result
 
 
-def compare_exactly(recipe: "Recipe", module: nn.Module, form: Form) -> Manner:
+def compare_exactly(recipe: Recipe, module: nn.Module, form: Form) -> Manner:
     """In fp32 on the CPU, row by row, against trinorm's result in float64."""
     form = form._replace(device=torch.device("cpu"), autocast=None).with_chunks(recipe.signature, _SMALL_CHUNK)
     for scale in recipe.weight_scales:
@@ -122,7 +111,7 @@ def compare_exactly(recipe: "Recipe", module: nn.Module, form: Form) -> Manner:
     return manner
 
 
-def compare_as_called(recipe: "Recipe", module: nn.Module, form: Form, is_small: bool) -> Manner:
+def compare_as_called(recipe: Recipe, module: nn.Module, form: Form, is_small: bool) -> Manner:
     """On the call's device, in its dtypes. A small call was compared exactly, and a large one takes the kernels."""
     form = form._replace(needs_gradient=form.needs_gradient and not is_small)
     bench, first = Bench(recipe, module, form, None), next(iter(form.blanks.values())).dtype
@@ -149,23 +138,7 @@ def compare_as_called(recipe: "Recipe", module: nn.Module, form: Form, is_small:
     return _first_manner(recipe, own, check)
 
 
-def error(actual: Tensor, exact: Tensor) -> float:
-    """The largest relative error of a row, since a probe's rows differ in scale."""
-    if actual.shape != exact.shape:
-        return float("inf")
-    difference, size = (actual.double() - exact.double()).norm(dim=-1), exact.double().norm(dim=-1)
-    return float((difference / size.clamp_min(1e-30)).max())
-
-
-def agree_overall(actual: Tensor, exact: Tensor, narrowest: torch.dtype) -> bool:
-    # In pieces, since a large call has no memory to spare for float64.
-    pieces = zip(actual.reshape(-1).split(1 << 22), exact.reshape(-1).split(1 << 22), strict=True)
-    squares = [torch.stack([(a.double() - b.double()).square().sum(), b.double().square().sum()]) for a, b in pieces]
-    difference, size = torch.stack(squares).sum(0).sqrt().tolist()
-    return bool(difference <= _TOLERANCES[narrowest.itemsize] * size)
-
-
-def _first_manner(recipe: "Recipe", own: Outcome, check: Callable[[Manner], None]) -> Manner:
+def _first_manner(recipe: Recipe, own: Outcome, check: Callable[[Manner], None]) -> Manner:
     failures = []
     if not tensors_in(own.result):
         raise Unfit("it returns no tensor")
@@ -185,7 +158,7 @@ def _values(*outcomes: Outcome) -> list[tuple[str, Any]]:
     ]
 
 
-def _compare_conduct(recipe: "Recipe", own: Outcome, ours: Outcome) -> None:
+def _compare_conduct(recipe: Recipe, own: Outcome, ours: Outcome) -> None:
     """Everything but the values."""
     own.watch.terms.check(own.watch.steps, ours.watch.steps)
     if own.watch.events != ours.watch.events:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from trinorm.patch.call import Declined, Manner
 from trinorm.runtime.signals import raise_if_interruption
 
 ABSENT = object()
@@ -32,3 +33,8 @@ class Guards(NamedTuple):
             raise_if_interruption(error)
             # A value has become an array, whose comparison has no single truth.
             return False
+
+
+class Proof(NamedTuple):
+    guards: Guards
+    verdict: Manner | Declined

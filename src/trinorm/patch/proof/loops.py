@@ -6,7 +6,7 @@ for all its steps at a small one. The tensors that it should only pass on to the
 
 import math
 from collections.abc import Callable, Hashable, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,8 +15,8 @@ from trinorm.ops.reverse_step.api import REVERSE_STEP
 from trinorm.patch import state
 from trinorm.patch.call import Declined, Inputs, Manner
 from trinorm.patch.proof import verdicts
-from trinorm.patch.proof.compare import error
-from trinorm.patch.proof.prove import Proof
+from trinorm.patch.proof.guards import Proof
+from trinorm.patch.proof.outcome import error
 from trinorm.patch.proof.reads import Reads
 from trinorm.patch.proof.shapes import mapped, tensors_in
 from trinorm.patch.proof.terms import QUERIES, Step, Terms
@@ -24,9 +24,7 @@ from trinorm.patch.proof.trace import call_own
 from trinorm.patch.proof.twin import twin_of
 from trinorm.patch.proof.unfit import Unfit, own_code
 from trinorm.patch.proof.watch import Watch
-
-if TYPE_CHECKING:
-    from trinorm.patch.recipe import Recipe
+from trinorm.patch.recipe import Recipe
 
 # The operations that are not smooth, with their constants. No comparison of values could be trusted to see them.
 Kinks = Mapping[str, tuple[float, ...]]
@@ -43,7 +41,7 @@ class Loop(NamedTuple):
     terms: Callable[[Any], tuple[Terms, Kinks]]
 
 
-def prove_loop(recipe: "Recipe", loop: Loop, denoiser: str, module: Any, blanks: Inputs) -> Proof:
+def prove_loop(recipe: Recipe, loop: Loop, denoiser: str, module: Any, blanks: Inputs) -> Proof:
     """For a thread of its own."""
     reads, parts = Reads(needs_gradient=False), {"": vars(module)}
     try:
@@ -68,7 +66,7 @@ def described(value: Any, with_shapes: bool) -> Hashable:
     return value if isinstance(value, bool | int | float | str | None) else type(value).__name__
 
 
-def _compare_runs(recipe: "Recipe", loop: Loop, denoiser: str, module: Any, given: Inputs, reads: Any) -> list[str]:
+def _compare_runs(recipe: Recipe, loop: Loop, denoiser: str, module: Any, given: Inputs, reads: Any) -> list[str]:
     """Returns the operations that the model's loop ran."""
     twin = twin_of(module, lambda each: each.detach().to("cpu", copy=True), recipe.outline.stand_ins, [denoiser])
     # The model asks a weight for its device.

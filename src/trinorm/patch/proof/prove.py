@@ -9,22 +9,20 @@
 
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
 
-from trinorm.patch.call import Declined, Manner, read_manner
+from trinorm.patch.call import Declined, read_manner
 from trinorm.patch.proof import verdicts
 from trinorm.patch.proof.compare import compare_as_called, compare_exactly
 from trinorm.patch.proof.form import Form
-from trinorm.patch.proof.guards import Guards
+from trinorm.patch.proof.guards import Proof
 from trinorm.patch.proof.trace import Trace, trace
 from trinorm.patch.proof.twin import parts_of
 from trinorm.patch.proof.unfit import Unfit
-
-if TYPE_CHECKING:
-    from trinorm.patch.recipe import Recipe
+from trinorm.patch.recipe import Recipe
 
 # Sizes below this one stay in a probe: they count samples or templates, which code may loop over.
 _LEAST_LENGTH = 5
@@ -34,16 +32,11 @@ _MOST_ELEMENTS = 1 << 29
 _MOST_VERDICTS = 64  # for one set of operations
 
 
-class Proof(NamedTuple):
-    guards: Guards
-    verdict: Manner | Declined
-
-
 class Untimely(Exception):
     """The proof would have to compute, and may not now."""
 
 
-def prove(recipe: "Recipe", module: nn.Module, form: Form, may_compute: Callable[[bool], bool]) -> Proof:
+def prove(recipe: Recipe, module: nn.Module, form: Form, may_compute: Callable[[bool], bool]) -> Proof:
     """For a thread of its own. `may_compute` is told whether that would be at the call's own, large shape."""
     real = trace(recipe, module, form)
     guards = real.reads.guards(parts_of(module))
@@ -60,7 +53,7 @@ def prove(recipe: "Recipe", module: nn.Module, form: Form, may_compute: Callable
     return Proof(guards, Declined(found["refusal"]) if "refusal" in found else read_manner(found["manner"]))
 
 
-def searched(recipe: "Recipe", module: nn.Module, form: Form, search: Callable[[], Any], *facts: Any) -> Any:
+def searched(recipe: Recipe, module: nn.Module, form: Form, search: Callable[[], Any], *facts: Any) -> Any:
     """What `search` finds, as JSON, for a module whose formula is not known yet. `recipe` stands for any.
 
     `facts` are all else that the search depends on.
@@ -76,7 +69,7 @@ def searched(recipe: "Recipe", module: nn.Module, form: Form, search: Callable[[
     return found["found"]
 
 
-def _compare(recipe: "Recipe", module: nn.Module, form: Form, real: Trace, may_compute: Any) -> dict[str, Any]:
+def _compare(recipe: Recipe, module: nn.Module, form: Form, real: Trace, may_compute: Any) -> dict[str, Any]:
     probe, seen, sizes = _smallest_alike(recipe, module, form, real)
     if seen.largest > _MOST_ELEMENTS:
         raise Unfit("its operations depend on its shapes, which are too large for a proof")
@@ -95,7 +88,7 @@ def _compare(recipe: "Recipe", module: nn.Module, form: Form, real: Trace, may_c
     return {"sizes": sizes, **_outcome_of("manner", manner)}
 
 
-def _smallest_alike(recipe: "Recipe", module: nn.Module, form: Form, real: Trace) -> tuple[Form, Trace, list[Any]]:
+def _smallest_alike(recipe: Recipe, module: nn.Module, form: Form, real: Trace) -> tuple[Form, Trace, list[Any]]:
     """A form that takes the same operations, with its trace and its fixed sizes."""
     # Code that halves a length takes other slices of an odd one.
     small = _with_lengths(recipe, form, lambda rank, size: min(size, _LEAST_LENGTH + 2 * rank + 1 - size % 2))
@@ -126,7 +119,7 @@ def _outcome_of(name: str, find: Callable[[], Any]) -> dict[str, Any]:
         return {"refusal": str(unfit)}
 
 
-def _with_lengths(recipe: "Recipe", form: Form, change: Callable[[int, int], int]) -> Form:
+def _with_lengths(recipe: Recipe, form: Form, change: Callable[[int, int], int]) -> Form:
     """`change` gets each length's rank among them, and the length."""
     lengths: set[int] = set()
     recipe.resized(form.arguments, lambda size: lengths.add(size) or size)  # type: ignore[func-returns-value]
@@ -135,7 +128,7 @@ def _with_lengths(recipe: "Recipe", form: Form, change: Callable[[int, int], int
     return form.resized(recipe.resized(form.arguments, lambda size: changed.get(size, size)))
 
 
-def _fixed_sizes(recipe: "Recipe", module: nn.Module, form: Form, seen: Trace) -> list[int | None]:
+def _fixed_sizes(recipe: Recipe, module: nn.Module, form: Form, seen: Trace) -> list[int | None]:
     """The sizes that do not follow the lengths, such as a number of heads. A verdict holds for those only."""
     longer = trace(recipe, module, _with_lengths(recipe, form, lambda rank, size: size + 2))
     others = longer.sizes if longer.key == seen.key else seen.sizes

@@ -1,7 +1,7 @@
 """One run of a module's own code on meta tensors, which costs no memory at any shape."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,10 +15,8 @@ from trinorm.patch.proof.twin import parts_of, twin_of
 from trinorm.patch.proof.unfit import Unfit, own_code
 from trinorm.patch.proof.verdicts import key_of
 from trinorm.patch.proof.watch import Watch, running
+from trinorm.patch.recipe import Recipe
 from trinorm.patch.signature import Signature
-
-if TYPE_CHECKING:
-    from trinorm.patch.recipe import Recipe
 
 # The model's chunked path, in one chunk, so that the operations are the same at every length.
 _ONE_CHUNK = 1 << 30
@@ -41,7 +39,7 @@ class _Bare(nn.Parameter):
         raise AttributeError(name)
 
 
-def trace(recipe: "Recipe", module: nn.Module, form: Form) -> Trace:
+def trace(recipe: Recipe, module: nn.Module, form: Form) -> Trace:
     form, reads = form.with_chunks(recipe.signature, _ONE_CHUNK), Reads(form.needs_gradient)
 
     def like(tensor: Tensor) -> Tensor:
@@ -80,14 +78,14 @@ def trace(recipe: "Recipe", module: nn.Module, form: Form) -> Trace:
     )
 
 
-def twin_in(form: Form, recipe: "Recipe", module: nn.Module, values: Any, chunk: int | None) -> Any:
+def twin_in(form: Form, recipe: Recipe, module: nn.Module, values: Any, chunk: int | None) -> Any:
     twin = twin_of(module, values, recipe.outline.stand_ins, recipe.called(form.arguments), chunk)
     for part in parts_of(twin).values() if form.is_sample else ():
         part["training"] = False
     return twin
 
 
-def weights_of(recipe: "Recipe", twin: nn.Module) -> Iterator[Tensor]:
+def weights_of(recipe: Recipe, twin: nn.Module) -> Iterator[Tensor]:
     """The tensors that the module's own code may use."""
     parts = {"": twin, **dict(state.descendants(twin))}
     for path, name in recipe.tensors_used():

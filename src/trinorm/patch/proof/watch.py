@@ -15,6 +15,7 @@ from trinorm.patch.proof.reads import Reads
 from trinorm.patch.proof.shapes import is_mask, mapped, on_meta, tensors_in
 from trinorm.patch.proof.terms import MOVES, QUERIES, RESHAPES, SELECTIONS, SIZED, Step, Terms
 from trinorm.patch.proof.unfit import Unfit
+from trinorm.runtime.internals import is_operator
 
 # From a tensor like the child's first argument, to a result like the child's.
 Called = Mapping[str, Callable[[Tensor], Any]]
@@ -215,7 +216,7 @@ class Watch(TorchFunctionMode):
 
 
 def _name_of(function: Any) -> str:
-    if type(function).__module__ == "torch._ops":
+    if is_operator(function):
         return str(function)
     name = function.__self__.__name__ if function.__name__ == "__get__" else function.__name__
     if name in ("__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__"):
