@@ -291,7 +291,11 @@ def test_a_backward_kernel_that_cannot_be_built_gives_way(subject, monkeypatch):
 @with_operators
 def test_a_compiled_graph_gives_eagers_bits(subject):
     compiled = torch.compile(subject.call, fullgraph=True, backend="inductor" if ON_GPU else "aot_eager")
-    assert_same(subject.fused(call=compiled), subject.results())
+    # Where gradients come from plain torch operations, the compiler fuses those, and rounds them otherwise.
+    is_composed = subject.operation.composed is not None
+    assert_same(subject.fused(not is_composed, call=compiled), subject.results(not is_composed))
+    if is_composed:
+        subject.assert_accurate(subject.fused(call=compiled))
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit")

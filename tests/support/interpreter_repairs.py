@@ -1,7 +1,7 @@
 """Repairs to Triton's interpreter. Import after setting TRITON_INTERPRET=1.
 
-Unrepaired, it truncates fp32 to bf16, returns garbage for bf16 arithmetic and tl.dot, and (up to 3.6, with
-NumPy 2.4) fails on loops with run-time bounds. Private API; tried on Triton 3.3.1, 3.6.0 and 3.9.0.
+Unrepaired, it truncates fp32 to bf16, returns garbage for bf16 arithmetic and tl.dot, rounds tl.fma twice, and (up to
+3.6, with NumPy 2.4) fails on loops with run-time bounds. Private API; tried on Triton 3.3.1, 3.6.0 and 3.9.0.
 tl.sum over raw bf16 is still wrong: upcast first.
 """
 
@@ -39,6 +39,14 @@ def binary(self, a, b, op):
     return interpreter.TensorHandle(out, tl.int1) if out.dtype == bool else narrow(out)
 
 
+def fma(self, x, y, z):
+    """Rounded once, as on a card."""
+    with np.errstate(over="ignore"):
+        return interpreter.TensorHandle(
+            (x.data.astype(np.float64) * y.data + z.data).astype(z.data.dtype), z.dtype.scalar
+        )
+
+
 def patch_tensor(tensor, *scope):
     """Triton 3.3 passes no scope, and never undoes its patches."""
     _patch_tensor(tensor, *scope)
@@ -47,7 +55,7 @@ def patch_tensor(tensor, *scope):
 
 
 Builder.cast_impl = Builder.create_fp_to_fp = cast
-Builder.binary_op = binary
+Builder.binary_op, Builder.create_fma = binary, fma
 Builder.create_dot = lambda self, a, b, *rest: _dot(self, widen(a), widen(b), *rest)
 Builder.get_bf16 = lambda self, value: narrow([value])
 interpreter._patch_lang_tensor = patch_tensor

@@ -54,6 +54,14 @@ def test_logits_in_the_hundreds(device, rows, dtype, shift):
     check_attention(tensors)
 
 
+def test_a_key_that_leads_by_far_gets_the_whole_gradient_in_fp32(device, rows):
+    tensors = random_attention((rows, 1), 1, 40, 16, device)
+    tensors["bias"][..., 7] = 777.7
+    with on_kernels():
+        ours = with_gradients(trinorm.biased_attention, tensors, upstream=torch.ones_like(tensors["q"]))
+    torch.testing.assert_close(ours["v"][..., 7, :], torch.ones_like(tensors["v"][..., 7, :]), rtol=1e-6, atol=0)
+
+
 @pytest.mark.parametrize("pattern", PATTERNS)
 def test_the_logits_of_trained_models_take_one_pass(device, rows, pattern):
     """Eager bf16 rounds such logits by whole numbers, so its error would allow anything."""

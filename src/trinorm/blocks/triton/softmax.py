@@ -48,7 +48,12 @@ def weights_of(logits, top):
 def add_keys(softmax, logits, values, PRECISION: tl.constexpr):
     out, total, top = softmax
     higher = tl.maximum(top, tl.max(logits, 1))
-    shrink, weights = exponential(top - higher), weights_of(logits, higher)
+    shrink = exponential(top - higher)
+    if values.dtype == tl.float32:
+        # The rounding of the offset would stay in the sum, which the backward pass takes for exact.
+        weights = exponential(logits - higher[:, None])
+    else:
+        weights = weights_of(logits, higher)
     if PRECISION == "tf32":
         # Veltkamp's splitting. A conversion would compete with the exponentials.
         weights = tl.fma(weights, tl.full(weights.shape, -(2.0**13), tl.float32), weights * (2.0**13 + 1))

@@ -81,7 +81,8 @@ def _pooled(atoms: Tensor, atom_tokens: Tensor, tokens: int, options: Options) -
 def _in_windows(keys: Tensor, mask: Tensor, q: Tensor, k: Tensor, v: Tensor, bias: Tensor, _: Tensor | None) -> Tensor:
     """`q`, `k` and `v` are `[B, S, head, atom, channel]`, and the bias is `[B, 1, window, head, query, key]`."""
     atoms, (windows, _heads, queries, count) = q.shape[-2], bias.shape[2:]
-    q = F.pad(q, (0, 0, 0, windows * queries - atoms)).unflatten(-2, (windows, queries))
+    # Padding by nothing keeps the strides, which a symbolic trace does not expect.
+    q = F.pad(q.contiguous(), (0, 0, 0, windows * queries - atoms)).unflatten(-2, (windows, queries))
     k, v = (gathered(each, keys.flatten(1)).unflatten(-2, (windows, count)) for each in (k, v))
     kept = (mask != 0) | (mask == 0).all(-1, keepdim=True)
     attended = attention.plain_core(q, k, v, bias.transpose(2, 3), kept[:, None, None, :, None])
