@@ -25,11 +25,14 @@ def named_cases(on_gpu):
 
 @pytest.fixture
 def only_rms_norm(monkeypatch):
-    def examples(on_gpu):
-        return [case for case in NORM.cases.examples(on_gpu) if case.name == "rms_norm"]
+    all_examples = NORM.cases.examples
 
-    cases = dataclasses.replace(NORM.cases, examples=examples)
-    monkeypatch.setattr(check, "OPERATIONS", [dataclasses.replace(NORM, cases=cases)])
+    def examples(on_gpu):
+        return [case for case in all_examples(on_gpu) if case.name == "rms_norm"]
+
+    # A copy of the operation would register its operators again, under the feet of those who hold the first.
+    monkeypatch.setitem(vars(NORM), "cases", dataclasses.replace(NORM.cases, examples=examples))
+    monkeypatch.setattr(check, "OPERATIONS", [NORM])
 
 
 def test_it_works_with_no_gpu_and_says_why_torch_serves():

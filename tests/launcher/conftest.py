@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+import tempfile
 import textwrap
 from pathlib import Path
 
@@ -30,12 +31,11 @@ def is_patched(model):
 
 
 class Launcher:
-    def __init__(self, folder):
-        self.folder = folder
+    def __init__(self, folder, temporary):
+        self.folder, self.temporary = folder, temporary
         (folder / "models.py").write_text(MODELS)
-        (folder / "tmp").mkdir()
         path = os.pathsep.join([str(Path(trinorm.__file__).parent.parent), os.environ.get("PYTHONPATH", "")])
-        self.environment = os.environ | {"PYTHONPATH": path, "TMPDIR": str(folder / "tmp")}
+        self.environment = os.environ | {"PYTHONPATH": path, "TMPDIR": temporary}
         self.environment.pop("TRITON_INTERPRET", None)
 
     def write(self, name, program):
@@ -58,7 +58,7 @@ class Launcher:
         return output, errors
 
     def ledgers(self):
-        return list(self.folder.glob("tmp/trinorm-*"))
+        return list(Path(self.temporary).glob("trinorm-*"))
 
     @staticmethod
     def closing_lines(errors):
@@ -68,4 +68,6 @@ class Launcher:
 
 @pytest.fixture
 def launch(isolated, tmp_path):
-    return Launcher(tmp_path)
+    # A loader's worker makes a socket in there, and hangs if its path passes 107 bytes, as one under tmp_path can.
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as temporary:
+        yield Launcher(tmp_path, temporary)

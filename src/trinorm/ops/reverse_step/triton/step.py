@@ -36,7 +36,8 @@ def turned(point, r, i, j, k):
 
 @triton.jit
 def inner(a, b):
-    return a[0] * b[0] + a[1] * b[1] + a[2] * b[2] + a[3] * b[3]
+    # As plain sums, these crash the vectorizer of Triton 3.9 for AMD cards.
+    return tl.fma(a[3], b[3], tl.fma(a[2], b[2], tl.fma(a[1], b[1], a[0] * b[0])))
 
 
 @triton.jit
