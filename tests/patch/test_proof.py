@@ -1,10 +1,12 @@
 """Modules that look right on one small input, and are not. Each must give its own result when patched."""
 
 import functools
+import gc
 import importlib
 import math
 import random
 import threading
+import time
 
 import pytest
 import torch
@@ -276,6 +278,18 @@ def test_a_side_effect_happens_once_in_each_call_and_never_in_a_proof(forward, z
     assert "changes state" in trinorm.patch(norm).skipped[""]
     norm(z), norm(z)
     assert len(norm.seen) + norm.shared.calls + COUNTS["calls"] == 2
+
+
+def test_a_collection_is_no_part_of_the_forward(device):
+    times, thresholds = [], gc.get_threshold()
+    gc.callbacks.append(lambda *_: times.append(time.time()))
+    gc.set_threshold(20, 1000, 1000)
+    try:
+        report = trinorm.patch(FeedForward().to(device))
+    finally:
+        gc.callbacks.pop()
+        gc.set_threshold(*thresholds)
+    assert times and "" in report.switched and gc.isenabled(), report.skipped
 
 
 def test_another_threads_random_numbers_are_not_disturbed(z, mask, device):

@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import functools
+import gc
 import hashlib
 import os
 import re
@@ -66,11 +67,16 @@ class Reads:
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
         """For a thread of the proof's own, which has no other profiler. Undoes and refuses any change of state."""
+        # A collection would run other objects' finalizers on this thread, as if they were part of the forward.
+        was_collecting = gc.isenabled()
+        gc.disable()
         sys.setprofile(self._notice)
         try:
             yield
         finally:
             sys.setprofile(None)
+            if was_collecting:
+                gc.enable()
             if self._undo_changes():
                 self.refusal = "its forward changes state outside its tensors"
             # The forward may have caught the refusal.
