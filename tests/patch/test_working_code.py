@@ -18,7 +18,7 @@ from trinorm.runtime.backend import KernelUnavailable
 def without_kernels(monkeypatch, kind):
     monkeypatch.delenv("TRINORM_BACKEND", raising=False)
     if kind == "an old card":
-        for name in ("trinorm.patch.run", "trinorm.runtime.plan.route"):
+        for name in ("trinorm.patch.call", "trinorm.runtime.plan.route"):
             monkeypatch.setattr(importlib.import_module(name), "device_obstacle", lambda *_: "it needs Ampere")
     else:
 

@@ -22,10 +22,8 @@ class OuterProductMean(FusedModule):
 
     _norms = ("norm",)
     _linears = ("left", "right", "out")
-    _options = (
-        *("dim", "hidden_dim", "out_dim", "eps"),
-        *("count_offset", "min_count", "divide_bias", "precision", "memory"),
-    )
+    _keywords = ("eps", "count_offset", "min_count", "divide_bias", "precision", "memory")
+    _options = ("dim", "hidden_dim", "out_dim", *_keywords)
 
     def __init__(
         self,
@@ -66,7 +64,7 @@ class OuterProductMean(FusedModule):
         return self._run(m, mask)
 
     def _fused(self, weights: dict[str, Any], m: Tensor, mask: Tensor | None) -> Tensor:
-        options = {name: getattr(self, name) for name in self._options[3:]}
+        options = {name: getattr(self, name) for name in self._keywords}
         return outer.outer_product_mean(m, outer.OuterProductMeanWeights(**weights), mask, **options)
 
     def _unfused(self, m: Tensor, mask: Tensor | None) -> Tensor:
@@ -89,7 +87,8 @@ class PairWeightedAverage(FusedModule):
 
     _norms = ("norm", "pair_norm")
     _linears = ("value", "gate", "pair", "out")
-    _options = ("dim", "pair_dim", "heads", "head_dim", "eps", "mask_penalty", "precision", "memory")
+    _keywords = ("eps", "mask_penalty", "precision", "memory")
+    _options = ("dim", "pair_dim", "heads", "head_dim", *_keywords)
 
     def __init__(
         self,
@@ -134,7 +133,7 @@ class PairWeightedAverage(FusedModule):
         return self._run(m, z, mask)
 
     def _fused(self, weights: dict[str, Any], m: Tensor, z: Tensor, mask: Tensor | None) -> Tensor:
-        options = {name: getattr(self, name) for name in self._options[4:]}
+        options = {name: getattr(self, name) for name in self._keywords}
         return averaging.pair_weighted_average(m, z, averaging.PairWeightedAverageWeights(**weights), mask, **options)
 
     def _unfused(self, m: Tensor, z: Tensor, mask: Tensor | None) -> Tensor:

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from trinorm.patch.summary import RAN_FUSED, RAN_ON_TORCH
 from trinorm.runtime.attempt import attempt
+from trinorm.runtime.backend import device_obstacle, requested_backend
+from trinorm.runtime.device import device_facts
 
 # A method's arguments by name, defaults included.
 Inputs = Mapping[str, Any]
@@ -39,6 +41,13 @@ class Manner(NamedTuple):
 def read_manner(text: str) -> Manner:
     words = text.split()
     return Manner(getattr(torch, words[0]), tuple([int(word) for word in words[1:]]))
+
+
+def kernel_obstacle(device: torch.device) -> str | None:
+    """Why no call on this device can be served, whatever its shapes."""
+    if device.type not in ("cuda", "cpu"):
+        return f"there are no kernels for {device.type} tensors"
+    return device_obstacle("triton", device_facts(device)) if requested_backend() == "auto" else None
 
 
 class Unserved(Exception):

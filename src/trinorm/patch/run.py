@@ -20,6 +20,7 @@ from trinorm.patch.call import (
     Declined,
     Inputs,
     Unserved,
+    kernel_obstacle,
     read_manner,
 )
 from trinorm.patch.proof.form import Blank, Form
@@ -30,8 +31,7 @@ from trinorm.patch.proof.twin import parts_of
 from trinorm.patch.recipe import Recipe
 from trinorm.patch.signature import Missing
 from trinorm.patch.weights import gather
-from trinorm.runtime.backend import backend_setting, device_obstacle, requested_backend
-from trinorm.runtime.device import device_facts
+from trinorm.runtime.backend import backend_setting
 from trinorm.runtime.internals import is_transformed, may_autocast, on_fresh_thread
 from trinorm.runtime.torch.tracing import is_capturing, needs_reference
 
@@ -156,7 +156,7 @@ def _objection(given: Inputs, dtypes: list[Any]) -> Declined | None:
 
 
 def _proof_of(recipe: Recipe, module: Any, form: Form, dtypes: Any, declined: Declined | None, is_open: bool) -> Proof:
-    if declined or (obstacle := _obstacle(form.device)):
+    if declined or (obstacle := kernel_obstacle(form.device)):
         return Proof(_NO_GUARDS, declined or Declined(str(obstacle)))
     # Calls that differ only in their strides or chunk sizes share a proof.
     key, parts = (id(type(module)), repr(form.with_chunks(recipe.signature, 1)), *dtypes), parts_of(module)
@@ -188,12 +188,6 @@ def _keep(recipe: Recipe, key: Hashable, proof: Proof) -> None:
     if len(recipe.proofs) >= _MOST_FORMS:
         recipe.proofs.clear()
     recipe.proofs.setdefault(key, []).append(proof)
-
-
-def _obstacle(device: torch.device) -> str | None:
-    if device.type not in ("cuda", "cpu"):
-        return f"there are no kernels for {device.type} tensors"
-    return device_obstacle("triton", device_facts(device)) if requested_backend() == "auto" else None
 
 
 # Under the compiler, the code below is traced, so that a change of what it reads compiles the model again.

@@ -72,7 +72,6 @@ TORCHS_BACKGROUND_THREADS = ("torch.utils.data._utils.pin_memory", "torch._induc
 may_autocast = private("torch._C:_is_any_autocast_enabled", lambda: True)
 # Where the modes cannot be counted, every call shows itself to them as an operator.
 dispatch_mode_count = private("torch._C:_len_torch_dispatch_stack", lambda: 1)
-without_dispatch_modes = private("torch.utils._python_dispatch:_disable_current_modes", contextlib.nullcontext)
 _jit_tracing_state = private("torch._C:_get_tracing_state", torch.jit.is_tracing)
 _functorch_is_active = private("torch._C:_are_functorch_transforms_active")
 _shows_dual_level = private("torch.autograd.forward_ad:_current_level") is not None

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, bfloat16, float16, float32
 
 from trinorm.ops.transition.reference import Options
-from trinorm.runtime.operation import Case, Cases
+from trinorm.runtime.operation import Case, Cases, blank
 from trinorm.runtime.plan.record import Tensors
 from trinorm.runtime.sizes import FEW_ROWS
 
@@ -31,7 +31,7 @@ def case(
     shapes: dict[str, tuple[int, ...]] = {"x": (rows, width), "norm_weight": (width,), "norm_bias": (width,)}
     shapes |= {f"{layer}_weight": shape for layer, shape in layers.items()}
     shapes |= {f"{layer}_bias": shape[:1] for layer, shape in layers.items() if biases}
-    inputs = {field: _meta(shape, dtype) for field, shape in shapes.items()} | {"mask": mask and _meta((rows,), mask)}
+    inputs = {field: blank(shape, dtype) for field, shape in shapes.items()} | {"mask": mask and blank((rows,), mask)}
     return Case(inputs, (activation, 1e-5, add_input, False, precision), name, autocast)
 
 
@@ -67,11 +67,11 @@ def _usual(widths: Sequence[int] | None, dtype: torch.dtype | None) -> Iterator[
 def _like(given: Tensors, options: Options) -> list[Case]:
     x, mask = given["x"], given["mask"]
     weights = {name: t for name, t in given.items() if t is not None and name.endswith(("_weight", "_bias"))}
-    shared = {name: _meta(weight.shape, weight.dtype) for name, weight in weights.items()}
+    shared = {name: blank(weight.shape, weight.dtype) for name, weight in weights.items()}
     # ReLU's gradient jumps where rounding changes a sign, which no tolerance could tell from a fault.
     smooth = options._replace(activation="silu") if "grad_y" in given else options
     return [
-        Case({"x": _meta((rows, x.shape[-1]), x.dtype), "mask": _mask(rows, mask), **shared}, smooth)
+        Case({"x": blank((rows, x.shape[-1]), x.dtype), "mask": _mask(rows, mask), **shared}, smooth)
         for rows in (_many_rows(len(given["up_weight"])), 777)
     ]
 
@@ -81,11 +81,7 @@ def _many_rows(hidden: int) -> int:
 
 
 def _mask(rows: int, like: Tensor | None) -> Any:
-    return None if like is None else _meta((rows,), like.dtype)
-
-
-def _meta(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    return torch.empty(tuple(shape), dtype=dtype, device="meta")
+    return None if like is None else blank((rows,), like.dtype)
 
 
 CASES = Cases(_examples, _usual, _like)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from trinorm.ops.reverse_step.api import reverse_step
 from trinorm.patch import state
-from trinorm.patch.call import OTHER_ARGUMENTS, Call, Declined, Inputs, Unserved
+from trinorm.patch.call import OTHER_ARGUMENTS, Call, Declined, Inputs, Unserved, kernel_obstacle
 from trinorm.patch.layers.denoiser import DenoiserRecipe
 from trinorm.patch.layers.sampling import sampling
 from trinorm.patch.proof.loops import IN_FP32, Loop, described, prove_loop
@@ -18,8 +18,6 @@ from trinorm.patch.proof.shapes import mapped, tensors_in
 from trinorm.patch.proof.terms import Terms
 from trinorm.patch.recipe import Examiner, Recipe, Recogniser
 from trinorm.patch.signature import Missing, Signature
-from trinorm.runtime.backend import device_obstacle, requested_backend
-from trinorm.runtime.device import device_facts
 from trinorm.runtime.internals import on_fresh_thread
 from trinorm.runtime.torch.tracing import is_traced, needs_reference
 
@@ -121,9 +119,9 @@ class SamplerRecipe(Recipe):
 
 def _obstacle(given: Inputs) -> Declined | None:
     device = tensors_in(given)[0].device
-    if device.type not in ("cuda", "cpu"):
-        return Declined(f"there are no kernels for {device.type} tensors")
-    if torch.is_autocast_enabled(device.type) or torch.get_default_dtype() != torch.float32:
+    if device.type in ("cuda", "cpu") and (
+        torch.is_autocast_enabled(device.type) or torch.get_default_dtype() != torch.float32
+    ):
         return Declined("its loop is not in fp32")
-    reason = device_obstacle("triton", device_facts(device)) if requested_backend() == "auto" else None
+    reason = kernel_obstacle(device)
     return Declined(reason) if reason else None
