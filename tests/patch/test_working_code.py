@@ -4,6 +4,9 @@ import importlib
 import os
 import subprocess
 import sys
+import threading
+import time
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +16,7 @@ from torch import nn
 
 import trinorm
 from trinorm.runtime.backend import KernelUnavailable
+from trinorm.runtime.internals import on_fresh_thread
 
 
 def without_kernels(monkeypatch, kind):
@@ -87,6 +91,16 @@ train_in_a_fork()
 assert len(report.switched) == len(report.fell_back) == 2
 assert "torch._dynamo" not in sys.modules and threading.active_count() == 1
 """
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_fork_waits_until_a_proofs_thread_is_gone():
+    task = f"/proc/self/task/{on_fresh_thread(threading.get_native_id, torch.device('cpu'))}"
+    with mock.patch("time.sleep", wraps=time.sleep) as sleep:
+        if not (child := os.fork()):
+            os._exit(0)
+    assert sleep.called and not os.path.exists(task)
+    os.waitpid(child, 0)
 
 
 def test_a_cpu_model_starts_neither_autograd_nor_cuda_nor_the_compiler():

@@ -12,6 +12,7 @@ import pkgutil
 import re
 import sys
 import threading
+import time
 import types
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -179,6 +180,14 @@ def with_autograd(function: Callable[[], Result], device: torch.device) -> Resul
         return function()
 
 
+# A joined thread and its OpenMP workers go on freeing their buffers, under a lock of MKL's that a child would inherit
+# and wait for. Nothing says when they are done, so a fork waits this long after the join.
+_TEARDOWN_SECONDS = 0.25
+_teardown = types.SimpleNamespace(ends=0.0)
+if sys.platform != "win32":
+    os.register_at_fork(before=lambda: time.sleep(max(_teardown.ends - time.monotonic(), 0)))
+
+
 def on_fresh_thread(function: Callable[[], Result], device: torch.device) -> Result:
     """Call on the caller's stream, but with none of its autocast, inference mode, hooks or dispatch keys."""
     stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
@@ -192,8 +201,11 @@ def on_fresh_thread(function: Callable[[], Result], device: torch.device) -> Res
         with beside_captures(device):
             return function()
 
-    with ThreadPoolExecutor(1, thread_name_prefix="trinorm") as thread:
-        return thread.submit(call).result()
+    try:
+        with ThreadPoolExecutor(1, thread_name_prefix="trinorm") as thread:
+            return thread.submit(call).result()
+    finally:
+        _teardown.ends = time.monotonic() + _TEARDOWN_SECONDS
 
 
 def register_tree(weights: Any, present: Callable[[Any], dict[str, Tensor]]) -> None:
