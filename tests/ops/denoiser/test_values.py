@@ -32,16 +32,20 @@ def drawn(device, precision, **settings):
     return inputs | further, chosen.arguments
 
 
-@pytest.mark.parametrize("precision, pair", [("ieee", None), ("bfloat16", 6)])
-def test_a_run_against_float64(device, precision, pair):
-    inputs, arguments = drawn(device, precision, pair=pair)
+@pytest.mark.parametrize(
+    "precision, pair, chains",
+    [("ieee", None, False), ("bfloat16", 6, True), pytest.param("ieee", 6, False, marks=pytest.mark.gpu)],
+)
+def test_a_run_against_float64(device, precision, pair, chains):
+    kinds = {"chains_keys": chains, "keeps_tokens": not pair}
+    inputs, arguments = drawn(device, precision, pair=pair, **kinds)
     if pair:
         inputs = {name: each if each is None else torch.stack([each] * 2, -1)[..., 1] for name, each in inputs.items()}
     layers = {group: layers_in(inputs, group) for group in GROUPS}
-    run = prepare_denoiser(inputs["x"], inputs, layers, eps=1e-5, count_eps=1e-6, precision=precision)
+    run = prepare_denoiser(inputs["x"], inputs, layers, eps=1e-5, count_eps=1e-6, precision=precision, **kinds)
     inputs |= {"x": inputs["x"].flip(2), "level": inputs["level"] + 1}
     with run, recording() as records:
-        (y,) = run(inputs["x"], inputs["level"])
+        results = dict(zip(DENOISER.outputs, run(inputs["x"], inputs["level"]), strict=True))
     names = [launch.name for launch, _ in records]
     assert "windows_kernel" in names and not {"pair_bias_kernel", "mask_kernel"} & {*names}
     # Of the conditioning, the pooled atoms, the two maps of tokens, and the layers' conditions: no weight's.
@@ -49,9 +53,10 @@ def test_a_run_against_float64(device, precision, pair):
 
     options = stacked(DENOISER, **{group: len(each) for group, each in layers.items()}).check(inputs, None, *arguments)
     with tf32(False):
-        eager = reference.denoiser(inputs, options)["y"]
-    exact = reference.denoiser(*widened(inputs, options, torch.float64))["y"]
-    assert_as_accurate(y, eager, exact, arithmetic=operand_dtype(precision))
+        eager = reference.denoiser(inputs, options)
+    exact = reference.denoiser(*widened(inputs, options, torch.float64))
+    for name in ["y"] if pair else ["y", "tokens"]:
+        assert_as_accurate(results[name], eager[name], exact[name], arithmetic=operand_dtype(precision))
 
 
 @pytest.mark.parametrize(
@@ -73,6 +78,6 @@ def test_more_windows_than_a_grid_has_rows(device):
     inputs["atom_tokens"] = (torch.arange(8 * windows, device=device) % 50_000)[None]
     layers = {group: layers_in(inputs, group) for group in GROUPS}
     with prepare_denoiser(inputs["x"], inputs, layers, eps=1e-5, count_eps=1e-6, precision="ieee") as run:
-        (y,) = run(inputs["x"], inputs["level"])
+        y, _ = run(inputs["x"], inputs["level"])
     exact = reference.denoiser(*widened(inputs, DENOISER.check(inputs, None, *chosen.arguments), torch.float64))["y"]
     torch.testing.assert_close(y.double(), exact, rtol=0, atol=1e-3)

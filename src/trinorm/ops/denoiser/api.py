@@ -53,8 +53,10 @@ def prepare_denoiser(
     eps: float,
     count_eps: float = 0.0,
     precision: str | None = None,
+    chains_keys: bool = False,
+    keeps_tokens: bool = False,
 ) -> Run:
-    """A run that takes `x` and `level`, and gives the update of the coordinates, shaped like `x`.
+    """A run that takes `x` and `level`, and gives the update of the coordinates, shaped like `x`, and the tokens.
 
     `shared` has the other inputs of the table above, and the weights that are no layer's. `layers` has, for each of
     `GROUPS`, each layer's inputs without the group's prefix.
@@ -64,11 +66,12 @@ def prepare_denoiser(
     for group in GROUPS:
         for index, layer in enumerate(layers[group]):
             inputs |= prefixed(f"{group}.{index}.{group}" if index else group, layer)
-    return prepare(operation, [inputs.get(name) for name in operation.inputs], (eps, count_eps, precision))
+    settings = eps, count_eps, precision, chains_keys, keeps_tokens
+    return prepare(operation, [inputs.get(name) for name in operation.inputs], settings)
 
 
 def _check(
-    inputs: Tensors, autocast: torch.dtype | None, eps: float, count_eps: float, precision: str | None
+    inputs: Tensors, autocast: torch.dtype | None, eps: float, count_eps: float, precision: str | None, *kinds: bool
 ) -> Options:
     arguments.check_eps(eps)
     arguments.check_precision(precision)
@@ -97,7 +100,13 @@ def _check(
                 raise ValueError(f"{group}_pair has {windows} windows of {queries}, expected enough for {atoms} atoms")
             shapes |= _layer_shapes(inputs, group, atom, condition, pair)
     arguments.check_weights(inputs, shapes, str(widths))
-    return Options(float(eps), float(count_eps), choose_arithmetic(autocast or x.dtype, precision), x.dtype)
+    return Options(float(eps), float(count_eps), choose_arithmetic(autocast or x.dtype, precision), x.dtype, *kinds)
+
+
+def _shapes(inputs: Tensors, options: Options) -> dict[str, Shape | None]:
+    x = inputs["x"]
+    tokens = Shape((*x.shape[:2], inputs["single"].shape[1], inputs["pool_weight"].shape[0]), options.out_dtype)
+    return {"y": Shape(x.shape, options.out_dtype), "tokens": tokens if options.keeps_tokens else None}
 
 
 def _layer_shapes(inputs: Tensors, group: str, width: int, condition: int, pair: int) -> dict[str, Any]:
@@ -127,9 +136,10 @@ DENOISER = Operation(
     name="denoiser",
     is_private=True,
     inputs=_INPUTS,
+    outputs=("y", "tokens"),
     options=Options,
     check=_check,
-    shapes=lambda inputs, options: {"y": Shape(inputs["x"].shape, options.out_dtype)},
+    shapes=_shapes,
     reference=reference.denoiser,
     planners="trinorm.ops.denoiser.plan",
     cases=CASES,

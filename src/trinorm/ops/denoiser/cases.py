@@ -34,9 +34,11 @@ def case(
     pair: int | None = None,
     dtype: torch.dtype = float32,
     precision: str | None = None,
+    chains_keys: bool = False,
+    keeps_tokens: bool = False,
     name: str = "",
 ) -> Case:
-    """`sizes` are the batch, samples, tokens and atoms. With `pair`, the layers are like Protenix's."""
+    """`sizes` are the batch, samples, tokens and atoms. With `pair`, the layers are OpenFold 3's or Protenix's."""
     shapes = joint_shapes(widths) | prefixed("conditioning", transition_shapes(widths.single, 2 * widths.single))
     for group in TRANSFORMERS:
         of_tokens = group == "transformer"
@@ -48,7 +50,7 @@ def case(
     pairs = [pair or heads[group == "transformer"] for group in TRANSFORMERS]
     inputs = {field: blank(shape, dtype) for field, shape in shapes.items()}
     inputs |= _features(sizes, widths.single, (widths.atom, widths.atom), window, pairs, dtype)
-    return Case(inputs, (1e-5, 1e-6, precision), name, leeway=2)
+    return Case(inputs, (1e-5, 1e-6, precision, chains_keys, keeps_tokens), name, leeway=2)
 
 
 def _features(
@@ -67,7 +69,8 @@ def _features(
 def _examples(on_gpu: bool) -> Iterator[Case]:
     if on_gpu:
         yield case((1, 1, 77, 608), precision="ieee", name="denoiser")
-        yield case((2, 3, 45, 333), _USUAL._replace(single=384), pair=16, precision="bfloat16")
+        yield case((2, 3, 45, 333), _USUAL._replace(single=384), pair=16, precision="bfloat16", chains_keys=True)
+        yield case((1, 2, 45, 333), _USUAL._replace(single=384), pair=16, precision="tf32", keeps_tokens=True)
     else:
         yield case((1, 1, 3, 7), Widths(8, 12, 8, 16), (1, 1), (8, 12), precision="ieee", name="denoiser")
 

@@ -43,6 +43,8 @@ def forward(plan: Plan, given: Tensors, results: Tensors, options: Options) -> N
     q = steps.transformed(add_positions(plan, fixed["atoms"], x, given), "encoder", encoder, over_atoms)
     a = pool(plan, steps.for_tokens(q), fixed["atom_tokens"], steps.mapped(s, "single"), options.count_eps)
     a = steps.transformed(a, "transformer", steps.conditions(s, "transformer"), over_tokens)
+    if options.keeps_tokens:
+        plan.call(Tensor.copy_, results["tokens"], a)
     q = spread(plan, steps.mapped(a, "spread"), fixed["atom_tokens"], q)
     position_updates(plan, steps.transformed(q, "decoder", decoder, over_atoms), given, options.eps, results["y"])
 
@@ -110,10 +112,11 @@ class _Steps:
     ) -> Operand:
         if len(halves) == 2:
             return attended(rows, weights.attention, core, z)
-        # The keys' norm reads the first one before that is rounded or split.
-        exact = adaptive_norm(replace(rows, arithmetic="ieee", splits=False), x, halves[0], self.options.eps)
-        keys = adaptive_norm(rows, pointers(exact)[0][:, : x.shape[1]], halves[2], self.options.eps)
-        return attended(rows, weights.attention, core, z, (rows, keys))
+        if self.options.chains_keys:
+            # The keys' norm reads the first one before that is rounded or split.
+            exact = adaptive_norm(replace(rows, arithmetic="ieee", splits=False), x, halves[0], self.options.eps)
+            x = pointers(exact)[0][:, : x.shape[1]]
+        return attended(rows, weights.attention, core, z, (rows, adaptive_norm(rows, x, halves[2], self.options.eps)))
 
     def _rows(self, x: Tensor) -> Rows:
         return Rows.of_matrix(self.plan, self.options.arithmetic, x.shape[:-1].numel(), may_split=True)

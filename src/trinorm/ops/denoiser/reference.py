@@ -21,6 +21,8 @@ class Options(NamedTuple):
     count_eps: float  # is added to the number of a token's atoms, for their mean
     arithmetic: str
     out_dtype: torch.dtype
+    chains_keys: bool = False  # whether the keys' own norm reads the queries' norm, and not the layer's input
+    keeps_tokens: bool = False  # whether the token transformer's result is an output
 
 
 def denoiser(inputs: Tensors, options: Options) -> Tensors:
@@ -39,7 +41,8 @@ def denoiser(inputs: Tensors, options: Options) -> Tensors:
             settings = attention.Options(heads_of(layer), eps, options.arithmetic, wide)
             keys = None
             if of_keys := key_condition(layer):
-                z = adaptive_norm(x, layer["condition"], LayerWeights.among(layer).attention_condition, eps, dtype)
+                of_queries = LayerWeights.among(layer).attention_condition
+                z = adaptive_norm(x, layer["condition"], of_queries, eps, dtype) if options.chains_keys else x
                 keys = adaptive_norm(z, layer["condition"], of_keys, eps, dtype)
             x = layer_output(x, {**layer, "keys": keys, "update_mask": None}, settings, core)
         return x
@@ -59,7 +62,8 @@ def denoiser(inputs: Tensors, options: Options) -> Tensors:
         a = transformed(a + mapped(s, "single")[:, None], "transformer", s, inputs["mask"], attention.plain_core)
         q = q + gathered(mapped(a, "spread"), inputs["atom_tokens"])
         q = transformed(q, "decoder", inputs["atom_condition"], None, in_windows)
-        return {"y": mapped(q, "update", wide).to(options.out_dtype).contiguous()}
+        y = mapped(q, "update", wide).to(options.out_dtype).contiguous()
+        return {"y": y, "tokens": a.to(options.out_dtype).contiguous() if options.keeps_tokens else None}
 
 
 def gathered(rows: Tensor, index: Tensor) -> Tensor:

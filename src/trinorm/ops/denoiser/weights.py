@@ -38,7 +38,7 @@ def layer_shapes(width: int, condition: int, hidden: int, pair: int, heads: int)
 
 
 def key_shapes(width: int, condition: int) -> dict[str, tuple[int, ...]]:
-    """Of a second adaptive norm, after the first, from which an atom layer may make its keys and values."""
+    """Of a second adaptive norm, from which an atom layer may make its keys and values."""
     maps = {"key_scale_weight": (width, condition), "key_scale_bias": (width,), "key_shift_weight": (width, condition)}
     return {"key_condition_weight": (condition,), **maps}
 

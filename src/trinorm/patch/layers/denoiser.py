@@ -169,7 +169,12 @@ class DenoiserRecipe(Recipe):
         if any(settings_of(path) != settings_of(first) for path, first in self.repeats.items()):
             return CHANGED
         layers = {group: [dict(each) for name, each in call.weights.items() if group in name] for group in GROUPS}
-        settings: dict[str, Any] = {"eps": self.eps, "count_eps": self.model.count_eps, **state.options_of(call.module)}
+        settings: dict[str, Any] = {
+            "eps": self.eps,
+            "count_eps": self.model.count_eps,
+            "chains_keys": True,
+            **state.options_of(call.module),
+        }
 
         def denoiser(x: Tensor, shared: Inputs) -> Tensor:
             run.prepared = Prepared(lambda x: prepare_denoiser(x, shared, layers, **settings), x)
