@@ -22,7 +22,8 @@ from trinorm.ops.denoiser.triton.windows import attend_in_windows
 from trinorm.ops.denoiser.weights import heads_of, key_condition, layers_in
 from trinorm.ops.diffusion_transformer.plan import Layer, transform
 from trinorm.ops.diffusion_transformer.weights import LayerWeights
-from trinorm.ops.pair_bias_attention.plan import attend_to_all, attended, laid_out_bias, require_kernels
+from trinorm.ops.pair_bias_attention.plan import attend_to_all, attended, laid_out_bias
+from trinorm.ops.portable import require_kernels
 from trinorm.runtime.plan.record import Plan, Tensors
 
 

@@ -14,8 +14,9 @@ from trinorm.blocks.rows.operands import Operand, new_operand
 from trinorm.blocks.rows.project import joined, project, project_in_shares
 from trinorm.blocks.rows.rows import Rows
 from trinorm.ops.diffusion_transformer.weights import LayerWeights
-from trinorm.ops.pair_bias_attention.plan import as_rows, attention_in, require_kernels
+from trinorm.ops.pair_bias_attention.plan import as_rows, attention_in
 from trinorm.ops.pair_bias_attention.reference import Context, Options
+from trinorm.ops.portable import require_kernels
 from trinorm.runtime.plan.record import Plan, Tensors
 
 

@@ -28,6 +28,7 @@ from trinorm.blocks.triton.sums import add_shares
 from trinorm.ops.outer_product_mean.reference import Options
 from trinorm.ops.outer_product_mean.triton.count import factors_of
 from trinorm.ops.outer_product_mean.triton.finish import finish
+from trinorm.ops.portable import require_kernels
 from trinorm.runtime.arithmetic import operand_dtype
 from trinorm.runtime.plan.record import Plan, Tensors
 from trinorm.runtime.sizes import even_slices, next_power_of_two, round_up
@@ -43,9 +44,7 @@ class Product:
     """What both passes share. The alignment is held tokens first, `[B, N, S, C]`."""
 
     def __init__(self, plan: Plan, given: Tensors, options: Options, out: Linear) -> None:
-        plan.require(plan.backend == "triton", "it has portable kernels only")
-        is_float64 = any(each is not None and each.dtype == torch.float64 for each in (given["m"], given["residual"]))
-        plan.require(not is_float64, "its kernels do not take float64")
+        require_kernels(plan, {name: given[name] for name in ("m", "residual")})
         self.plan, self.arithmetic, self.dtype = plan, options.arithmetic, operand_dtype(options.arithmetic)
         m, mask = batched(plan, given["m"]), batched_mask(plan, given["mask"], given["m"].shape)
         self.m, self.mask = m.transpose(1, 2), None if mask is None else mask.mT

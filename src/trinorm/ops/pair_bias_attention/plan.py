@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Callable, Sequence
 
-import torch
 from torch import Tensor
 
 from trinorm.blocks.rows.gate import gate
@@ -19,6 +18,7 @@ from trinorm.ops.attention.steps import attend
 from trinorm.ops.attention.triton.mask import read_mask
 from trinorm.ops.pair_bias_attention.reference import Context, Options
 from trinorm.ops.pair_bias_attention.weights import AttentionWeights
+from trinorm.ops.portable import require_kernels
 from trinorm.runtime.plan.record import Plan, Tensors
 
 
@@ -38,12 +38,6 @@ def forward(plan: Plan, given: Tensors, results: Tensors, options: Options) -> N
 def as_rows(plan: Plan, tensor: Tensor, options: Options) -> tuple[Rows, View]:
     flat = plan.dense(tensor).view(-1, tensor.shape[-1])
     return Rows.of_matrix(plan, options.arithmetic, len(flat), may_split=True), matrix(flat)
-
-
-def require_kernels(plan: Plan, given: Tensors) -> None:
-    plan.require(plan.backend == "triton", "it has portable kernels only")
-    is_double = any(each is not None and each.dtype == torch.float64 for each in given.values())
-    plan.require(not is_double, "the kernels take no float64")
 
 
 def attention_in(

@@ -25,6 +25,7 @@ from trinorm.blocks.rows.views import pairs, planes
 from trinorm.ops.pair_weighted_average.reference import Options
 from trinorm.ops.pair_weighted_average.triton.finish import finish
 from trinorm.ops.pair_weighted_average.triton.softmax import softmax
+from trinorm.ops.portable import require_kernels
 from trinorm.runtime.arithmetic import operand_dtype
 from trinorm.runtime.plan.record import Plan, Tensors
 from trinorm.runtime.sizes import even_slices, round_up
@@ -40,8 +41,7 @@ class Averaging:
     """What both passes share. It holds the logits and the weights of one alignment of the batch at a time."""
 
     def __init__(self, plan: Plan, given: Tensors, options: Options, out: Linear, block_bytes: int) -> None:
-        plan.require(plan.backend == "triton", "it has portable kernels only")
-        plan.require(torch.float64 not in (given["m"].dtype, given["z"].dtype), "its kernels do not take float64")
+        require_kernels(plan, {name: given[name] for name in ("m", "z")})
         self.plan, self.options, self.dtype = plan, options, operand_dtype(options.arithmetic)
         self.m, self.z = batched(plan, given["m"]), batched(plan, given["z"])
         self.mask = batched_mask(plan, given["mask"], given["z"].shape)
