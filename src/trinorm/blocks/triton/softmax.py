@@ -16,7 +16,7 @@ COARSE = tl.constexpr(2.0**24)
 @triton.jit
 def to_logits(products, bias, scale):
     """All passes must round alike: beside -1e9, the last bit is worth 64."""
-    return tl.fma(products, tl.full(bias.shape, scale, tl.float32), bias.to(tl.float32))
+    return tl.fma(products, tl.broadcast_to(tl.cast(scale, tl.float32), bias.shape), bias.to(tl.float32))
 
 
 @triton.jit

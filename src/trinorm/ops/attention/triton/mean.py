@@ -3,9 +3,7 @@
 import triton
 import triton.language as tl
 
-from trinorm.ops.attention.triton.tiles import (
-    load_tile,
-)
+from trinorm.ops.attention.triton.tiles import load_tile, span_of
 
 
 @triton.jit
@@ -32,3 +30,13 @@ def mean_value(value_tiles, KeyBias, kept, keys, D: tl.constexpr):
         counts = is_in_mean(tl.load(KeyBias + start + tl.arange(0, total.shape[0])), kept)
         total += tl.where(counts[:, None], load_tile(value_tiles, start, keys, D).to(tl.float32), 0.0)
     return tl.sum(total, 0)[None, :] / keys_in_mean(kept, keys)
+
+
+@triton.jit
+def averaged(out, total, value_tiles, KeyBias, Spans, line, rows, keys, D: tl.constexpr):
+    """The result, from the weighted values and the sum of the weights."""
+    out *= (1 / tl.where(total == 0, 1.0, total))[:, None]
+    if has_none(total):
+        mean = mean_value(value_tiles, KeyBias, span_of(Spans, line, rows)[3], keys, D)
+        out = tl.where((total == 0)[:, None], mean, out)
+    return out

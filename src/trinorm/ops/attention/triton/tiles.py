@@ -1,7 +1,7 @@
 """Where the portable kernels find their tiles. A *line* is the batch, row and head of one attention."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import triton
@@ -44,6 +44,13 @@ def fitting(
     large = [config for config in configs if not key.few_queries or config.queries <= 32]
     usable = [config for config in large if shared_memory(config) <= facts.shared_memory]
     return usable or [config for config in small if shared_memory(config) <= facts.shared_memory][:1]
+
+
+def filling(plan: Plan, problem: Problem, config: Config) -> Config:
+    """With half the queries in a program of eight warps, if such programs would leave much of the card idle."""
+    programs = problem.q.shape[:3].numel() * ceil_div(problem.q.shape[3], config.queries)
+    is_idle = config.warps == 8 and programs < plan.facts.sm_count * 3 // 4
+    return replace(config, queries=config.queries // 2, warps=4) if is_idle else config
 
 
 def most_rows(key: Key) -> int:
@@ -176,6 +183,14 @@ def load_tile(tiles, start, length, D: tl.constexpr):
 @triton.jit
 def store_tile(tiles, start, length, values, D: tl.constexpr):
     tl.store(tiles[0] + start * tiles[1], values, is_inside(tiles[0], start, length, D))
+
+
+@triton.jit
+def gated(out, Gate, strides, line, start, length, D: tl.constexpr, ALIGNMENT: tl.constexpr):
+    if Gate is not None:
+        gates = load_tile(channels_of(Gate, strides, line, out.shape[0], out.shape[1], ALIGNMENT), start, length, D)
+        out *= tl.sigmoid(gates.to(tl.float32))
+    return out
 
 
 @triton.jit
