@@ -155,7 +155,7 @@ def test_the_other_tools_commands_write_structures(launch, tool, structure):
     assert_only_the_device_kept_kernels_out(lines)
     calls = fused_calls(lines)
     assert calls["triangle_multiply"] == calls["triangle_attention"] >= 2 * calls["pair block"] >= 12
-    assert calls["Protenix's denoiser"] == 2 if tool == "protenix" else calls["OpenFold 3's diffusion layer"] >= 4
+    assert calls["Protenix's denoiser" if tool == "protenix" else "OpenFold 3's denoiser"] == 2
 
 
 @pytest.mark.skipif(importlib.util.find_spec("cuequivariance_torch") is not None, reason="cuEquivariance is installed")

@@ -1,4 +1,4 @@
-"""The denoisers of Boltz-2 and Protenix, and Boltz's loop, against the real code."""
+"""The folding models' denoisers, and Boltz's loop, against the real code."""
 
 import gc
 import inspect
@@ -8,8 +8,18 @@ from unittest import mock
 
 import pytest
 import torch
+from support.folding import load
 from support.patching import with_patched_copy
-from support.sampling import boltz_arguments, boltz_class, boltz_sampler, protenix_arguments, protenix_sampler, seeded
+from support.sampling import (
+    boltz_arguments,
+    boltz_class,
+    boltz_sampler,
+    openfold3_arguments,
+    openfold3_sampler,
+    protenix_arguments,
+    protenix_sampler,
+    seeded,
+)
 
 import trinorm
 from trinorm.patch.layers import denoiser
@@ -136,9 +146,11 @@ def test_a_hook_inside_the_denoiser_runs_in_every_step(samplers, arguments):
     assert "hooked" in samplers.reasons("score_model")
 
 
-def test_conditioning_that_is_overwritten_between_steps_is_prepared_anew(samplers, device):
+@pytest.mark.parametrize("what", ["conditioning", "a weight's data"])
+def test_what_is_overwritten_between_steps_is_prepared_anew(samplers, device, what):
     def flip(module, args, kwargs, y):
-        kwargs["diffusion_conditioning"]["q"].neg_()
+        weight = module.token_transformer.layers[1].transition.b_to_a.weight
+        (kwargs["diffusion_conditioning"]["q"] if what == "conditioning" else weight.data[3]).neg_()
 
     with torch.inference_mode():
         arguments = boltz_arguments(device, PEPTIDE)
@@ -190,6 +202,56 @@ def test_protenix_prepares_once_for_all_its_chunks_of_samples(device, as_its_com
     samplers, arguments = Pair(protenix_sampler(device), "sample_diffusion"), protenix_arguments(device, PEPTIDE * 2)
     flags = {"inplace_safe": True, "enable_efficient_fusion": True, "attn_chunk_size": 4} if as_its_command else {}
     assert samplers.agree(arguments, N_sample=3, diffusion_chunk_size=2, **flags) == [2]
+
+
+def test_boltzgen_with_its_checkpoints_and_the_tokens_that_it_returns(apart, device):
+    own = boltz_sampler(device, load("boltzgen.model.modules.diffusion").AtomDiffusion, activation_checkpointing=True)
+    samplers, arguments, tokens = Pair(own), boltz_arguments(device, PEPTIDE), []
+    del arguments["steering_args"]
+    for sampler in (samplers.own, samplers.patched):
+        sampler.score_model.register_forward_hook(lambda module, args, result: tokens.append(result["token_a"]))
+    samplers.agree(arguments, multiplicity=2, num_sampling_steps=3)
+    torch.testing.assert_close(tokens[3:], tokens[:3], rtol=1e-3, atol=1e-3)
+    assert not samplers.reasons()
+
+
+@pytest.fixture
+def openfold3(device):
+    return Pair(openfold3_sampler(device), "__call__")
+
+
+@pytest.mark.parametrize(
+    "structures", [[PEPTIDE * 2], [[*PEPTIDE, 9], [3, 2]], [[1]]], ids=["a peptide", "a padded batch", "an ion"]
+)
+def test_openfold3_prepares_once(openfold3, device, structures):
+    assert openfold3.agree(openfold3_arguments(device, *structures)) == [3]
+
+
+def test_openfold3s_cyclic_peptide_and_features_that_disagree(openfold3, device):
+    arguments = openfold3_arguments(device, PEPTIDE * 2)
+    linear = seeded(openfold3.patched, arguments)[0]
+    arguments["batch"]["cyclic_mask"][..., :4] = True
+    openfold3.agree(arguments)
+    assert (seeded(openfold3.patched, arguments)[0] - linear).norm() > 1e-3 * linear.norm()
+    arguments["batch"]["atom_to_token_index"] = arguments["batch"]["atom_to_token_index"].flip(-1)
+    openfold3.agree(arguments, prepared=0)
+    assert "do not agree" in openfold3.reasons("diffusion_module")
+
+
+@pytest.mark.parametrize(
+    "part, old, new",
+    [
+        ("", "self.layer_norm_a(ai)", "self.layer_norm_a(ai).clamp(max=65504)"),
+        ("diffusion_conditioning", "return si, zij", "return si, zij + t * zij * zij"),
+    ],
+    ids=["a clamp that its indices may have", "pairs that follow the noise level"],
+)
+def test_a_denoiser_that_only_looks_like_openfold3s_stays(device, part, old, new):
+    changed = (own := openfold3_sampler(device)).diffusion_module.get_submodule(part)
+    changed.__class__ = edited(type(changed), "forward", old, new)
+    samplers = Pair(own, "__call__")
+    samplers.agree(openfold3_arguments(device, PEPTIDE * 2), prepared=0)
+    assert ("differs" if part else "runs clamp") in samplers.reasons("diffusion_module")
 
 
 def edited(cls, method, old, new):

@@ -1,4 +1,4 @@
-"""Tiny samplers of Boltz-2's and Protenix's real code, and what their trunks would pass them."""
+"""Tiny samplers of the folding models' real code, and what their trunks would pass them."""
 
 import functools
 import importlib.util
@@ -23,8 +23,8 @@ def boltz_class():
     return load("boltz.model.modules.diffusionv2").AtomDiffusion
 
 
-def boltz_sampler(device, cls=None, layers=2):
-    sizes = {"token_s": SINGLE, "atom_s": ATOM, "dim_fourier": 8, "token_transformer_depth": layers}
+def boltz_sampler(device, cls=None, layers=2, **sizes):
+    sizes |= {"token_s": SINGLE, "atom_s": ATOM, "dim_fourier": 8, "token_transformer_depth": layers}
     sizes |= {"atoms_per_window_queries": QUERIES, "atoms_per_window_keys": KEYS}
     sizes |= {f"{part}_heads": HEADS for part in ("atom_encoder", "token_transformer", "atom_decoder")}
     sizes |= {"atom_encoder_depth": 1, "atom_decoder_depth": 1, "conditioning_transition_layers": layers}
@@ -66,7 +66,8 @@ def seeded(sample, arguments, **more):
     torch.manual_seed(5)
     numpy.random.seed(5)
     with torch.inference_mode():
-        coordinates = sample(**arguments | more)["sample_atom_coords"]
+        coordinates = sample(**arguments | more)
+    coordinates = coordinates["sample_atom_coords"] if isinstance(coordinates, dict) else coordinates
     return coordinates, torch.rand(1, device=coordinates.device)
 
 
@@ -101,4 +102,48 @@ def protenix_arguments(device, counts):
         "input_feature_dict": {**dict.fromkeys(names.split()), "atom_to_token_idx": index},
         "noise_schedule": torch.tensor([200.0, 10, 0.5, 0], device=device),
         "z_trunk": None,
+    }
+
+
+def openfold3_sampler(device):
+    layers, config = load("openfold3.core.model.structure.diffusion_module"), load("ml_collections").ConfigDict
+    trunk, blocks = {"c_s": SINGLE, "c_z": 6}, {"no_heads": HEADS, "no_blocks": 1, "n_transition": 2, "inf": 1e9}
+    atoms = {"c_atom": ATOM, "c_atom_pair": 4, "c_token": 24, "c_hidden": 8, "n_query": QUERIES, "n_key": KEYS} | blocks
+    positions = {"max_relative_idx": 32, "max_relative_chain": 2, "tune_chunk_size": True}
+    sizes = {
+        "diffusion_module": {"c_s": SINGLE, "c_token": 24, "sigma_data": 16},
+        "diffusion_conditioning": {**trunk, "c_s_input": 5, "c_fourier_emb": 8, "sigma_data": 16, **positions},
+        "atom_attn_enc": {**trunk, **atoms, "c_atom_ref": {"element": 3, "name_chars": 8}},
+        "diffusion_transformer": {**trunk, **blocks, "c_a": 24, "c_hidden": 12, "n_query": None, "n_key": None},
+        "atom_attn_dec": atoms,
+    }
+    sizes["diffusion_transformer"]["no_blocks"] = 2
+    torch.manual_seed(0)
+    return (
+        randomized(layers.SampleDiffusion(0.8, 1.0, 1.003, 1.5, layers.DiffusionModule(config(sizes))))
+        .to(device)
+        .eval()
+    )
+
+
+def openfold3_arguments(device, *structures):
+    batch, tokens, atoms = len(structures), max(map(len, structures)), max(map(sum, structures))
+    counts = torch.tensor([each + [0] * (tokens - len(each)) for each in structures])[:, None]
+    index = torch.stack([F.pad(torch.repeat_interleave(each[0]), (0, atoms - each.sum())) for each in counts])[:, None]
+    token, generator = torch.arange(tokens).repeat(batch, 1, 1), torch.Generator().manual_seed(1)
+
+    def normal(*shape):
+        return torch.randn(batch, 1, *shape, generator=generator).to(device)
+
+    features = dict.fromkeys(("asym_id", "entity_id", "sym_id"), token // 4)
+    features |= {"residue_index": token, "token_index": token, "cyclic_mask": token < 0}
+    features |= {"num_atoms_per_token": counts, "atom_to_token_index": index, "ref_space_uid": index}
+    features |= {"token_mask": (counts > 0).float(), "atom_mask": (torch.arange(atoms) < counts.sum(-1, True)).float()}
+    features |= {"ref_pos": normal(atoms, 3), "ref_charge": normal(atoms), "ref_mask": normal(atoms) > 0}
+    features |= {"ref_element": normal(atoms, 3), "ref_atom_name_chars": normal(atoms, 4, 2)}
+    return {
+        "batch": {name: each.to(device) for name, each in features.items()},
+        **{"si_input": normal(tokens, 5), "si_trunk": normal(tokens, SINGLE), "zij_trunk": normal(tokens, tokens, 6)},
+        "noise_schedule": torch.tensor([200.0, 10, 0.5, 0], device=device),
+        **{"no_rollout_samples": 3, "chunk_size": 4, "use_high_precision_attention": True},
     }

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from trinorm.patch.proof.shapes import mapped
 from trinorm.patch.summary import RAN_FUSED, RAN_ON_TORCH
 from trinorm.runtime.attempt import attempt
 from trinorm.runtime.backend import device_obstacle, requested_backend
@@ -84,4 +85,4 @@ class CallByReference(Call):
 
     def launch(self, operation: Callable[..., Tensor], x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         y = operation(x.as_subclass(_Opaque), *args, **kwargs)
-        return x if kwargs.get("inplace") else y.as_subclass(Tensor)
+        return x if kwargs.get("inplace") else mapped(lambda each: each.as_subclass(Tensor), y)

@@ -25,7 +25,7 @@ from trinorm.patch.recipe import Examiner, Recipe, Recogniser, Shapes
 from trinorm.patch.weights import Source
 from trinorm.runtime.arithmetic import product_flags
 
-Layers = dict[str, list[dict[str, Any]]]
+_FIXED = "fixed"  # the group of the weights that only the model's own parts use
 _OUTSIDE = Declined("it is not called by a sampler, so its layers run singly")
 _TRAINING = Declined("it needs a gradient, so its layers run singly")
 _MOST_PREPARATIONS = 4
@@ -58,21 +58,20 @@ class Features(tuple[Any, ...]):
 class Denoiser(NamedTuple):
     """Where one model keeps its denoiser's weights, and how its calls become the operation's inputs."""
 
-    name: str
+    name: str  # the model's
     inputs: tuple[str, ...]  # the forward's first arguments
     roles: Mapping[str, str]  # of the parts that are in no layer, by path
-    own_roles: tuple[str, ...]  # those of them that `fixed` uses up
+    fixed_parts: tuple[str, ...]  # those that `fixed` runs
     groups: Mapping[str, tuple[str, Mapping[str, str]]]  # each one's path up to a layer's index, and a layer's roles
     window: str  # the path of the number of atoms in one
     # The arguments that stay the same from step to step.
     fixed_arguments: Callable[[Inputs], list[Any]]
     # From the module and the arguments, to `x` and `level`.
     changing: Callable[[Any, Inputs], tuple[Tensor, Tensor] | Declined]
-    # From the module, the arguments, the weights by role, the layers and eps, to the operation's other shared inputs.
-    # It adds the pairs to the layers.
-    fixed: Callable[[Any, Inputs, dict[str, Tensor], Layers, float], dict[str, Any] | Declined]
-    # From the arguments and the operation's result, to the forward's.
-    finish: Callable[[Inputs, Tensor], Any]
+    # From the same, to the operation's other shared inputs, and under each transformer's name, its pairs.
+    fixed: Callable[[Any, Inputs], dict[str, Any] | Declined]
+    # From the same and the operation's results, to the forward's.
+    finish: Callable[..., Any]
     probed: Callable[[Any, Inputs], Inputs]
     resized: Callable[[Inputs, Length, int], Shapes]  # also from the atoms in a window
     level: str  # the argument with the noise level
@@ -80,9 +79,9 @@ class Denoiser(NamedTuple):
     objection: Callable[[Inputs], Declined | None] = lambda given: None
     # What a transformer's layer returns, on meta tensors.
     passed_on: Callable[..., Any] = lambda a, *others, **flags: a.clone()
-    count_eps: float = 0.0
-    operations: tuple[str, ...] = ()  # beside those of attention and SwiGLU
-    constants: Callable[[Any], tuple[float, ...]] = lambda module: ()
+    options: Mapping[str, Any] = {}  # the operation's
+    # What it has a use for beside attention, SwiGLU and a Fourier embedding.
+    terms: Callable[[Any, Inputs], Terms] = lambda module, given: Terms(frozenset())
 
     def layers_of(self, module: nn.Module, group: str) -> list[str]:
         """Their paths. Some models count from one."""
@@ -92,9 +91,8 @@ class Denoiser(NamedTuple):
 
     def recogniser(self) -> Recogniser:
         def is_shaped_like(module: nn.Module) -> bool:
-            return all(_has_part(module, path) for path in self.roles) and all(
-                self.layers_of(module, group) for group in self.groups
-            )
+            has_parts = all(_has_part(module, path) for path in (*self.roles, *self.fixed_parts))
+            return has_parts and all(self.layers_of(module, group) for group in self.groups)
 
         return Recogniser(is_shaped_like, is_shaped_like, functools.partial(_candidates, self))
 
@@ -113,7 +111,7 @@ class DenoiserRecipe(Recipe):
 
     @property
     def description(self) -> str:
-        return self.model.name
+        return f"{self.model.name}'s denoiser"
 
     def claim(self) -> Any:
         return self.model.name, self.eps
@@ -125,11 +123,14 @@ class DenoiserRecipe(Recipe):
     def shortcut(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], is_compiling: bool) -> Any:
         if is_compiling or (run := under_way.sampling) is None:
             return _OUTSIDE
-        # A model's loop waits for the GPU in each step. So the step starts now, and runs while the call is checked.
         run.ahead, given = None, self.signature.bind(args, kwargs)
-        if run.prepared and run.module is module and given and run.form == _form_of(given):
-            changing = self.model.changing(module, given)
-            run.ahead = None if isinstance(changing, Declined) else run.prepared(*changing)
+        is_usual = run.module is module and given and run.form == _form_of(given)
+        changing = self.model.changing(module, given) if given and is_usual else None
+        if run.origin and not run.origin.has_its_values():
+            run.forget()
+        # A model's loop waits for the GPU in each step. So the step starts now, and runs while the call is checked.
+        if run.prepared and changing and not isinstance(changing, Declined):
+            run.ahead = run.prepared(*changing)
         return run.declined
 
     def objection(self, given: Inputs, needs_gradient: bool) -> Declined | None:
@@ -142,8 +143,8 @@ class DenoiserRecipe(Recipe):
             return _TRAINING
         # A proof's thread has none.
         run = under_way.sampling or Sampling()
-        origin = Origin(tensors, (others, dict(state.options_of(call.module)), product_flags(), call.manner))
-        is_current = run.origin is not None and run.module is call.module and run.origin.matches(origin)
+        settings = others, dict(state.options_of(call.module)), product_flags(), call.manner
+        is_current = run.origin is not None and run.module is call.module and run.origin.is_that_of(tensors, settings)
         y, run.ahead = run.ahead if is_current else None, None
         if y is None:
             if isinstance(changing := self.model.changing(call.module, call.given), Declined):
@@ -155,44 +156,43 @@ class DenoiserRecipe(Recipe):
                 if isinstance(y := self._first_step(call, run, *changing), Declined):
                     run.declined = y
                     return y
-                run.module, run.origin, run.outcome = call.module, origin, call.outcome
+                run.module, run.outcome = call.module, call.outcome
+                if run is under_way.sampling:
+                    has_kernels = y[0].is_cuda and call.outcome == Call.outcome
+                    run.origin = Origin(tensors, settings, y[0].device if has_kernels else None)
         call.outcome, run.form = run.outcome, _form_of(call.given)
-        return self.model.finish(call.given, y.to(call.manner.dtype))
+        return self.model.finish(call.module, call.given, *(each.to(call.manner.dtype) for each in y))
 
     def _first_step(self, call: Call, run: Sampling, x: Tensor, level: Tensor) -> Any:
         run.preparations += 1
         if run.preparations > _MOST_PREPARATIONS:
             return Declined("its conditioning or its weights keep changing from step to step")
-        if _unknown_weight(self.model, call.weights):
+        if _unknown_weight(call.weights):
             return Declined("an adapter adds a bias where the kernels have none", needs_children=True)
         settings_of = functools.cache(lambda path: _settings(call.module.get_submodule(path)))
         if any(settings_of(path) != settings_of(first) for path, first in self.repeats.items()):
             return CHANGED
-        layers = {group: [dict(each) for name, each in call.weights.items() if group in name] for group in GROUPS}
-        settings: dict[str, Any] = {
-            "eps": self.eps,
-            "count_eps": self.model.count_eps,
-            "chains_keys": True,
-            **state.options_of(call.module),
-        }
+        settings: dict[str, Any] = {"eps": self.eps, **self.model.options, **state.options_of(call.module)}
 
-        def denoiser(x: Tensor, shared: Inputs) -> Tensor:
+        def denoiser(x: Tensor, shared: Inputs) -> Any:
+            layers = {group: _layers(call.weights, group, shared.get(group)) for group in GROUPS}
             run.prepared = Prepared(lambda x: prepare_denoiser(x, shared, layers, **settings), x)
             return run.prepared(x, level)
 
         try:
-            fixed = self.model.fixed(call.module, call.given, call.weights[""], layers, self.eps)
-            if isinstance(fixed, Declined):
+            if isinstance(fixed := self.model.fixed(call.module, call.given), Declined):
                 return fixed
-            return call.launch(denoiser, x, {**call.weights[""], **fixed, "level": level})
+            shared = {**call.weights[""], **fixed, "level": level}
+            return call.launch(denoiser, x, {**shared, "fourier_weight": shared["fourier_weight"].flatten()})
         except torch.OutOfMemoryError:
             run.forget()
             return Declined("a prepared run does not fit in memory")
 
     def terms(self, twin: Any, given: Inputs) -> Terms:
-        constants = (self.eps, self.model.count_eps or 1, 2 * torch.pi, *(width**0.5 for width in self.head_widths))
-        operations = ATTENTION | {"cos", "relu", *self.model.operations}
-        return Terms(operations, (*constants, *self.model.constants(twin)), True)
+        own, count_eps = self.model.terms(twin, given), self.model.options.get("count_eps", 1)
+        constants = (self.eps, count_eps, 2 * torch.pi, *(width**0.5 for width in self.head_widths), *own.constants)
+        operations = ATTENTION | {"cos", "relu", "pad", *own.operations}
+        return own._replace(operations=operations, constants=constants, masks_logits=True)
 
     def probed(self, twin: Any, given: Inputs) -> Inputs:
         """On meta tensors, which each new length takes, the first of a list of equal layers stands for the others."""
@@ -208,7 +208,7 @@ class DenoiserRecipe(Recipe):
 
     def draw(self, probe: Probe, name: str, blank: Blank) -> Tensor:
         if name == self.model.level:
-            return (1 + probe.normal((1,)).abs()).expand(blank.shape)
+            return (1 + probe.normal(()).abs()).expand(blank.shape)
         return probe.normal(blank.shape) if blank.shape[-1] == 3 else probe.rows(blank.shape, (-3, 1))
 
     def weights(self, draw: Callable[[Any, torch.dtype], Tensor]) -> Callable[[Any, torch.dtype], Tensor]:
@@ -230,6 +230,15 @@ def shared_level(levels: Tensor) -> Tensor | Declined:
     return levels[:, 0]
 
 
+def _layers(weights: Mapping[str, Inputs], group: str, pair: Tensor | None) -> list[Inputs]:
+    """Layers without a map of their own for the pairs each have a share of their channels."""
+    layers = [each for name, each in weights.items() if name.startswith(group)]
+    if pair is None:
+        return layers
+    pairs = [pair] * len(layers) if "pair_weight" in layers[0] else pair.chunk(len(layers), -1)
+    return [{**layer, "pair": each} for layer, each in zip(layers, pairs, strict=True)]
+
+
 def _form_of(given: Inputs) -> list[Any]:
     """It is the same for calls that a prepared run can take without an error."""
     tensors = [each for each in given.values() if isinstance(each, Tensor)]
@@ -246,12 +255,11 @@ def _has_part(module: Any, path: str) -> bool:
     return all((module := module._modules.get(name)) is not None for name in path.split("."))
 
 
-def _unknown_weight(model: Denoiser, by_group: Mapping[str, Any]) -> str | None:
-    own = [f"{role}_{kind}" for role in model.own_roles for kind in _KINDS]
+def _unknown_weight(by_group: Mapping[str, Any]) -> str | None:
     for name, weights in by_group.items():
         group = name.partition(" ")[0]
-        known = [each.removeprefix(f"{group}_") for each in GROUPS[group]] if group else [*JOINT_NAMES, *own]
-        if unknown := sorted(set(weights).difference(known)):
+        known = [each.removeprefix(f"{group}_") for each in GROUPS.get(group, JOINT_NAMES)]
+        if name != _FIXED and (unknown := sorted(set(weights).difference(known))):
             return str(unknown[0])
     return None
 
@@ -269,9 +277,12 @@ def _candidates(model: Denoiser, module: nn.Module, judge: Examiner) -> Iterator
 
     verdicts: dict[str, Any] = {}
     repeats = {}
-    with own_code(f"the sizes of {model.name}"):
+    with own_code(f"the sizes of {model.name}'s denoiser"):
         window = operator.attrgetter(model.window)(module)
         sources = {"": tuple(source(*each) for each in model.roles.items())}
+        inside = tuple(f"{path}." for path in model.fixed_parts)
+        run_once = [path for path, part in parts.items() if f"{path}.".startswith(inside) and state.tensors(part)]
+        sources[_FIXED] = tuple(source(path, path) for path in run_once)
         for group, (_, roles) in model.groups.items():
             for index, path in enumerate(paths := model.layers_of(module, group)):
                 sources[f"{group} {index}"] = tuple(source(f"{path}.{part}", roles[part]) for part in roles)
@@ -284,7 +295,7 @@ def _candidates(model: Denoiser, module: nn.Module, judge: Examiner) -> Iterator
         name: [f"{role}_{kind}" for each in members for role in each.roles for kind in _KINDS[: 1 + bool(each.bias)]]
         for name, members in sources.items()
     }
-    if unknown := _unknown_weight(model, names):
+    if unknown := _unknown_weight(names):
         raise Unfit(f"it has a {unknown.replace('_', ' ')}, and the kernels have none")
     epsilons = {part.eps for part in parts.values() if hasattr(part, "eps") and not part._modules}
     if len(epsilons) != 1:

@@ -25,7 +25,7 @@ _MOST_FORMS = 256
 
 
 class Sampler(NamedTuple):
-    name: str
+    name: str  # the model's
     method: str
     denoiser: str  # the child
     loop: Loop | None = None  # without one, the model's own always runs
@@ -35,7 +35,8 @@ class Sampler(NamedTuple):
             return self.denoiser in module._modules and hasattr(type(module), self.method)
 
         def candidates(module: Any, judge: Examiner) -> Iterator[SamplerRecipe]:
-            if not isinstance(judge.verdict(module._modules[self.denoiser]), DenoiserRecipe):
+            child = judge.verdict(module._modules[self.denoiser])
+            if not isinstance(child, DenoiserRecipe) or child.model.name != self.name:
                 return
             if self.loop:
                 signature = judge.signature(module, 1, self.method)
@@ -56,7 +57,7 @@ class SamplerRecipe(Recipe):
 
     @property
     def description(self) -> str:
-        return self.model.name
+        return f"{self.model.name}'s sampler"
 
     @property
     def _loop(self) -> Loop:

@@ -1,6 +1,7 @@
 """What a sampler's call keeps from one step to the next: its prepared denoiser, and what that was prepared from."""
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -27,38 +28,50 @@ class Prepared:
                     raise
                 self.size = ceil_div(self.size, 2)
 
-    def __call__(self, x: Tensor, level: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, level: Tensor) -> list[Tensor]:
         samples = x.shape[1]
         if samples % self.size:
             x = torch.cat([x, x[:, :1].expand(-1, -samples % self.size, -1, -1)], 1)
-        updates: list[Tensor] = [self._run(group, level)[0] for group in x.split(self.size, 1)]
-        return (updates[0] if len(updates) == 1 else torch.cat(updates, 1))[:, :samples]
+        results = zip(*[self._run(group, level) for group in x.split(self.size, 1)], strict=True)
+        present = [groups for groups in results if groups[0] is not None]
+        return [(groups[0] if len(groups) == 1 else torch.cat(groups, 1))[:, :samples] for groups in present]
 
     def close(self) -> None:
         self._run.close()
 
 
 class Origin:
-    """Tells whether a run's fixed inputs are the same tensors as before, with the same values."""
+    """What a run was prepared from.
 
-    def __init__(self, tensors: Sequence[Tensor], settings: Any) -> None:
-        self._tensors, self._settings = tensors, settings
-        self._versions = [(each.data_ptr(), each.is_inference() or each._version) for each in tensors]
-        # A tensor that was made in inference mode does not count its changes.
-        sums = [each.flatten() for tensor in tensors if tensor.is_inference() for each in _margins(tensor)]
-        self._sums = torch.cat(sums).nan_to_num_() if sums else torch.zeros(())
+    Values are read again in each step, since torch counts no write through `.data`, nor any in inference mode.
+    """
 
-    def matches(self, other: "Origin") -> bool:
-        return (
-            (self._settings, self._versions) == (other._settings, other._versions)
-            and all(map(_is_alike, self._tensors, other._tensors))
-            and torch.equal(self._sums, other._sums)
+    def __init__(self, tensors: Sequence[Tensor], settings: Any, device_with_kernels: torch.device | None) -> None:
+        self._tensors, self._settings, self._addresses = tensors, settings, list(map(Tensor.data_ptr, tensors))
+        by_address = {each.data_ptr(): each for each in map(Tensor.untyped_storage, tensors)}
+        self._storages, self._starts = list(by_address.values()), list(by_address)
+        summed = [each for each in self._storages if each.device == device_with_kernels]
+        others = [each for each in self._storages if each.device != device_with_kernels]
+        self._readers = [functools.partial(_bytes_of, each) for each in others]
+        if summed:
+            from trinorm.blocks.triton.digest import digest, pieces_of
+
+            self._readers.append(functools.partial(digest, pieces_of(summed, summed[0].device)))
+        self._values = [read().clone() for read in self._readers]
+
+    def has_its_values(self) -> bool:
+        # A storage that was resized has given its memory back.
+        return list(map(torch.UntypedStorage.data_ptr, self._storages)) == self._starts and all(
+            torch.equal(read(), before) for read, before in zip(self._readers, self._values, strict=True)
         )
 
+    def is_that_of(self, tensors: Sequence[Tensor], settings: Any) -> bool:
+        is_in_place = (self._settings, self._addresses) == (settings, list(map(Tensor.data_ptr, tensors)))
+        return is_in_place and all(map(_is_alike, self._tensors, tensors))
 
-def _margins(tensor: Tensor) -> list[Tensor]:
-    """The sums of its rows and of its columns, since a copy of a bias would take gigabytes."""
-    return [tensor.float()] if tensor.dim() < 2 else [tensor.sum(axis, dtype=torch.float32) for axis in (-1, -2)]
+
+def _bytes_of(storage: torch.UntypedStorage) -> Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
 def _is_alike(a: Tensor, b: Tensor) -> bool:
@@ -73,7 +86,7 @@ class Sampling:
         self.prepared: Prepared | None = None
         self.origin: Origin | None = None
         self.form: Any = None  # of the last call that it served
-        self.ahead: Tensor | None = None  # the result of a step that was started before its call was checked
+        self.ahead: list[Tensor] | None = None  # the results of a step that was started before its call was checked
         self.outcome = Call.outcome
         self.declined: Declined | None = None  # for the rest of the call
         self.preparations = 0

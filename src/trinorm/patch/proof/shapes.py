@@ -12,7 +12,7 @@ from torch import Tensor
 
 from trinorm.patch.proof.terms import MOVES, PRODUCTS
 
-_NATIVE = MOVES | {"pad", "unfold"}
+_NATIVE = MOVES | {"pad", "unfold", "one_hot"}
 _LIKE_THE_FIRST = ("layer_norm", "rms_norm", "clone", "empty_like", "zeros_like", "ones_like")
 _WIDENED_BY_CUDA_AUTOCAST = ("layer_norm", "softmax", "sum", "pow", "rsqrt", "norm", "reciprocal")
 
@@ -65,6 +65,9 @@ def on_meta(name: str, function: Any, args: Any, kwargs: Any, device_type: str) 
         return function(*args, **kwargs)
     if name == "setitem" and is_mask(args[1]):
         return None
+    if name == "repeat_interleave" and not tensors[-1].is_meta:
+        # The counts have values, since they set the result's shape.
+        args, kwargs = mapped(lambda each: each.to("meta"), (args, {**kwargs, "output_size": int(tensors[-1].sum())}))
     if name in ("cat", "concat", "stack"):
         return _joined(name == "stack", *args, **kwargs)
     first, autocasts = tensors[0], torch.is_autocast_enabled(device_type)

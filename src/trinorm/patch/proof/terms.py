@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from trinorm.patch.proof.unfit import Unfit
@@ -22,7 +22,10 @@ RESHAPES = _names("view reshape unflatten expand broadcast_to view_as reshape_as
 SELECTIONS = _names("getitem setitem narrow select")
 FACTORIES = _names("empty zeros ones new_empty new_zeros new_ones empty_like zeros_like ones_like")
 SIZED = (
-    RESHAPES | SELECTIONS | FACTORIES | _names("split split_with_sizes chunk pad repeat_interleave arange rand randn")
+    RESHAPES
+    | SELECTIONS
+    | FACTORIES
+    | _names("split split_with_sizes chunk pad repeat repeat_interleave arange rand randn")
 )
 MOVES = SIZED - _names("pad unfold arange rand randn") | _names(
     "permute transpose swapaxes movedim moveaxis t T mT flatten squeeze unsqueeze unbind contiguous clone copy "
@@ -60,6 +63,9 @@ class Terms(NamedTuple):
     # Further operations. Like further constants, each use must be one that trinorm's code for the module makes too.
     shared: frozenset[str] = frozenset()
     idle: frozenset[tuple[str, tuple[Any, ...]]] = frozenset()  # those of them, with constants, that it may leave out
+    # Inputs such as masks and indices, and further operations for what is computed from those alone.
+    features: Sequence[Any] = ()
+    on_features: frozenset[str] = frozenset()
 
     def label(self, constant: Any) -> Any:
         for name, length in self.lengths.items():
@@ -67,18 +73,18 @@ class Terms(NamedTuple):
                 return name
         return constant
 
-    def admit(self, name: str) -> None:
+    def admit(self, name: str, is_on_features: bool = False) -> None:
         """Called before the operation runs."""
+        if is_on_features and name in self.on_features:
+            return
         if name not in self.operations and name not in self.shared and not name.startswith("child "):
             raise Unfit(_objection(Step(name, ())))
 
     def check(self, own: Iterable[Step], ours: Iterable[Step]) -> None:
-        own = list(own)
+        own, operations = list(own), self.operations | self.on_features
         matches = Counter(step[:2] for step in ours)
         for step in own:
-            if step[:2] not in self.idle and not (
-                step.name in self.operations and all(map(self._knows, step.constants))
-            ):
+            if step[:2] not in self.idle and not (step.name in operations and all(map(self._knows, step.constants))):
                 matches[step[:2]] -= 1
                 if matches[step[:2]] < 0:
                     raise Unfit(_objection(step))

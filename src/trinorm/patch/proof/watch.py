@@ -54,12 +54,14 @@ class Watch(TorchFunctionMode):
         self._numbers, self._is_paused, self._refusal = itertools.count(), False, ""
         self._generator = torch.Generator().manual_seed(1)
         self._mark = object()
+        self._features: set[int] = set()  # the numbers of the terms' features, and of what is made from them alone
         self._asked: set[tuple[str, str]] = set()
 
     @contextlib.contextmanager
     def over(self, tensors: Iterable[Tensor]) -> Iterator[None]:
         """The module's own code may use these tensors, and those that it makes."""
         self._number(tensors)
+        self._features.update(self.numbers_of(self.terms.features))
         running.watch = self
         try:
             with self, self.reads.following() if self.reads else contextlib.nullcontext():
@@ -128,8 +130,9 @@ class Watch(TorchFunctionMode):
             like, name, function = args[0], "rand", torch.rand
             args, kwargs = (like.shape,), {"dtype": like.dtype, "device": like.device, **kwargs}
         operands = self.numbers_of([*args, *kwargs.values()])
+        is_on_features = self._features.issuperset(operands)
         if self.is_own:
-            self.terms.admit(name)
+            self.terms.admit(name, is_on_features)
         if self.reads and torch.device in map(type, (*args, *kwargs.values())):
             args, kwargs = mapped(self._real_device, (args, kwargs), torch.device)
         if name in ("rand", "randn", "dropout"):
@@ -139,6 +142,10 @@ class Watch(TorchFunctionMode):
         else:
             result = function(*args, **kwargs)
         self._record(name, operands, args, kwargs, result)
+        if is_on_features and self.terms.features:
+            self._features.update(self.numbers_of(result))
+        elif name == "setitem":
+            self._features.discard(operands[0])
         return result
 
     def _answer(self, name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:

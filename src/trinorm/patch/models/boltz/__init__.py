@@ -11,8 +11,9 @@ from trinorm.patch.call import Inputs
 from trinorm.patch.layers.alignment import AlignmentLayer
 from trinorm.patch.layers.msa_block import MsaBlock
 from trinorm.patch.layers.pair_block import COLUMNS, ROWS, TRIANGLES, PairBlock, Steps, shared_along
+from trinorm.patch.layers.sampler import Sampler
 from trinorm.patch.layers.single_layer import Length, SingleLayer, adaptive, under, with_tokens
-from trinorm.patch.models.boltz.denoiser import denoiser_of
+from trinorm.patch.models.boltz.denoiser import denoisers_of
 from trinorm.patch.models.boltz.loop import SAMPLER
 from trinorm.patch.models.model import Model
 from trinorm.patch.proof.form import Blank, dense
@@ -268,8 +269,9 @@ _LAYERS = (
     ),
 )
 
+_SAMPLING = (*denoisers_of(_LAYERS[-1].roles), SAMPLER, Sampler("BoltzGen", "sample", "score_model"))
 MODEL = Model(
-    tuple(each.recogniser() for each in (*_BLOCKS, *_MSA_LAYERS, *_LAYERS, denoiser_of(_LAYERS[-1].roles), SAMPLER)),
+    tuple(each.recogniser() for each in (*_BLOCKS, *_MSA_LAYERS, *_LAYERS, *_SAMPLING)),
     (
         *(KernelFlag(name, cuequivariance=True) for name in ("use_kernels", "use_cuequiv_mul", "use_cuequiv_attn")),
         KernelFlag("conditioning_cache", None),

@@ -1,4 +1,4 @@
-"""The denoiser of Boltz-2, which its affinity model and boltz-community share."""
+"""The denoiser of Boltz-2, which its affinity model, boltz-community and BoltzGen share."""
 
 import functools
 from collections.abc import Mapping
@@ -10,9 +10,10 @@ from torch import Tensor
 
 from trinorm.ops.denoiser.reference import gathered
 from trinorm.patch.call import NOT_PLAIN, OTHER_SHAPES, Declined, Inputs
-from trinorm.patch.layers.denoiser import Denoiser, Features, Layers, shared_level
+from trinorm.patch.layers.denoiser import Denoiser, Features, shared_level
 from trinorm.patch.layers.single_layer import Length, under
 from trinorm.patch.proof.probe import Probe
+from trinorm.patch.proof.terms import Terms
 from trinorm.patch.recipe import Shapes
 
 _LISTS = {
@@ -25,20 +26,20 @@ _FEATURES = ("atom_to_token", "atom_pad_mask", "token_pad_mask")
 _CONDITIONING = ("q", "c", *_BIASES.values())
 
 
-def denoiser_of(layer_roles: Mapping[str, str]) -> Denoiser:
-    conditioner = {"norm_single": "trunk_norm", "single_embed": "trunk", "fourier_embed.proj": "fourier"}
+def denoisers_of(layer_roles: Mapping[str, str]) -> tuple[Denoiser, Denoiser]:
+    conditioner = {"fourier_embed.proj": "fourier", "norm_fourier": "noise_norm", "fourier_to_single": "noise"}
     decoder = {"atom_feat_to_atom_pos_update.0": "update_norm", "atom_feat_to_atom_pos_update.1": "update"}
     transition = {"norm": "norm", "fc1": "activated", "fc2": "up", "fc3": "down"}
-    return Denoiser(
-        "Boltz's denoiser",
+    boltz = Denoiser(
+        "Boltz",
         ("s_inputs", "s_trunk", "r_noisy", "times", "feats", "diffusion_conditioning", "multiplicity"),
         {
-            **under("single_conditioner", {**conditioner, "norm_fourier": "noise_norm", "fourier_to_single": "noise"}),
+            **under("single_conditioner", conditioner),
             **under("atom_attention_encoder", {"r_to_q_trans": "position", "atom_to_token_trans.0": "pool"}),
             **{"s_to_a_linear.0": "single_norm", "s_to_a_linear.1": "single", "a_norm": "spread_norm"},
             **under("atom_attention_decoder", {"a_to_q_trans": "spread", **decoder}),
         },
-        ("trunk_norm", "trunk"),
+        ("single_conditioner.norm_single", "single_conditioner.single_embed"),
         {
             "conditioning": ("single_conditioner.transitions.", transition),
             **{group: (f"{path}.", layer_roles) for group, path in _LISTS.items()},
@@ -47,13 +48,33 @@ def denoiser_of(layer_roles: Mapping[str, str]) -> Denoiser:
         _fixed_arguments,
         _changing,
         _fixed,
-        lambda given, y: y.flatten(0, 1),
+        lambda module, given, y: y.flatten(0, 1),
         _probed,
         _resized,
         "times",
-        count_eps=1e-6,
-        operations=("to bool", "pad", "unfold"),
+        options={"count_eps": 1e-6},
+        terms=lambda module, given: Terms(frozenset({"to bool", "unfold", "detach", "addmm"})),
     )
+    boltzgen = boltz._replace(
+        name="BoltzGen",
+        # An empty list, which tells the two apart.
+        fixed_parts=(*boltz.fixed_parts, "token_transformer_layers"),
+        finish=_with_tokens,
+        probed=_without_checkpoints,
+        options={**boltz.options, "keeps_tokens": True},
+    )
+    return boltzgen, boltz
+
+
+def _with_tokens(module: Any, given: Inputs, y: Tensor, tokens: Tensor) -> dict[str, Any]:
+    return {"r_update": y.flatten(0, 1), "token_a": module.a_norm(tokens.flatten(0, 1)), "res_type": None}
+
+
+def _without_checkpoints(twin: Any, given: Inputs) -> Inputs:
+    """BoltzGen takes them without gradients too, where they do nothing."""
+    for part in twin.modules():
+        vars(part)["activation_checkpointing"] = False
+    return _probed(twin, given)
 
 
 def _entries(given: Inputs) -> dict[str, Any]:
@@ -83,7 +104,7 @@ def _changing(module: Any, given: Inputs) -> tuple[Tensor, Tensor] | Declined:
     return level if isinstance(level := shared_level(times), Declined) else (x, level)
 
 
-def _fixed(module: Any, given: Inputs, weights: dict[str, Tensor], layers: Layers, eps: float) -> Any:
+def _fixed(module: Any, given: Inputs) -> Any:
     entries = _entries(given)
     if any(type(each) is not Tensor or each.device != given["r_noisy"].device for each in entries.values()):
         return NOT_PLAIN
@@ -96,15 +117,11 @@ def _fixed(module: Any, given: Inputs, weights: dict[str, Tensor], layers: Layer
     keys = _keys_of(given["diffusion_conditioning"]["to_keys"], entries["q"])
     if keys is None or keys.shape != entries["atom_enc_bias"][:, :, 0, :, 0].shape:
         return Declined("its windows' keys are not simply atoms")
-    for group, name in _BIASES.items():
-        for layer, pair in zip(layers[group], entries[name].chunk(len(layers[group]), -1), strict=True):
-            layer["pair"] = pair
-    single = torch.cat([given["s_trunk"], given["s_inputs"]], -1)
-    single = F.layer_norm(single, single.shape[-1:], weights["trunk_norm_weight"], weights.get("trunk_norm_bias"), eps)
-    belongs, token = members.max(-1)
+    conditioner, (belongs, token) = module.single_conditioner, members.max(-1)
+    single = conditioner.norm_single(torch.cat([given["s_trunk"], given["s_inputs"]], -1))
     return {
-        "single": F.linear(single, weights["trunk_weight"], weights.get("trunk_bias")),
-        "fourier_weight": weights["fourier_weight"][:, 0],
+        **{group: entries[name] for group, name in _BIASES.items()},
+        "single": conditioner.single_embed(single),
         # It adds `1e6 * (mask - 1)`, which keeps the keys with a row's largest entry.
         "mask": mask >= mask.amax(-1, keepdim=True),
         "atoms": entries["q"],

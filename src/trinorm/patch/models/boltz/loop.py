@@ -72,7 +72,7 @@ def _sample(module: Any, given: Inputs, run: Sampling | None, step: Callable[...
         # From then on, none of the model's or the user's code runs, which could change what was prepared.
         if run and run.prepared and not _is_hooked(network, device) and network is run.module:
             state.calls_of(module.score_model)[run.outcome] += 1
-            return run.prepared(x[None], level)[0]
+            return run.prepared(x[None], level)[0][0]
         groups = ({"r_noisy": group, "times": level.repeat(len(group))} for group in x.split(size))
         return torch.cat([network(**each, multiplicity=len(each["times"]), **conditions) for each in groups])
 
@@ -101,4 +101,4 @@ def _terms(module: Any) -> tuple[Terms, Kinks]:
     return Terms(frozenset({*smooth, *kinks, "set_grad_enabled", "item", "bool", "any", "linalg_svd", "det"})), kinks
 
 
-SAMPLER = Sampler("Boltz's sampler", "sample", "score_model", Loop(_objection, _sample, _probed, _terms))
+SAMPLER = Sampler("Boltz", "sample", "score_model", Loop(_objection, _sample, _probed, _terms))

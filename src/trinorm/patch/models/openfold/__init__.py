@@ -21,6 +21,7 @@ from trinorm.patch.layers.single_layer import (
 )
 from trinorm.patch.layers.triangle_attention import whole_keys
 from trinorm.patch.models.model import Model
+from trinorm.patch.models.openfold.denoiser import SAMPLER, denoiser_of, wants_fp32_attention
 from trinorm.patch.proof.form import dense
 from trinorm.patch.signature import KernelFlag
 
@@ -123,16 +124,6 @@ _MSA_LAYERS = (
 # Attention with a pair bias, and diffusion layers
 
 
-def _wants_fp32_attention(given: Inputs, x: Tensor, precision: str | None) -> Declined | None:
-    """The kernels have one dtype for all of a layer's products."""
-    if not given.get("use_high_precision_attention") or precision is not None:
-        return None
-    device_type = "cuda" if x.is_cuda else "cpu"
-    dtype = torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else x.dtype
-    is_narrow = dtype in (torch.bfloat16, torch.float16)
-    return Declined("it is asked for fp32 attention among 16-bit products") if is_narrow else None
-
-
 def _attention(module: Any, given: Inputs, weights: dict[str, Tensor]) -> dict[str, Any] | None:
     return {"x": given["a"], "pair": given["z"], "mask": whole_keys(given["mask"])}
 
@@ -195,7 +186,7 @@ _ATTENTION = SingleLayer(
     "mha.no_heads",
     _attention,
     _token_sample,
-    objection=_wants_fp32_attention,
+    objection=wants_fp32_attention,
 )
 _LAYER = _ATTENTION._replace(
     name="OpenFold 3's diffusion layer",
@@ -236,8 +227,14 @@ _ATOMS = _LAYER._replace(
     ),
 )
 
+_ATOM_ROLES = {
+    **_ATOMS.roles,
+    **adaptive("attention_pair_bias.layer_norm_a_k", "key", *_NORM),
+    "attention_pair_bias.linear_z": "pair",
+}
+_DIFFUSION = (_LAYER, _ATOMS, denoiser_of(_LAYER.roles, _ATOM_ROLES), SAMPLER)
 MODEL = Model(
-    tuple(each.recogniser() for each in (*_BLOCKS, *_MSA_LAYERS, _ATTENTION, _LAYER, _ATOMS)),
+    tuple(each.recogniser() for each in (*_BLOCKS, *_MSA_LAYERS, _ATTENTION, *_DIFFUSION)),
     (
         KernelFlag("use_cueq_triangle_kernels", cuequivariance=True, in_place="ignored"),
         KernelFlag("use_cuequivariance_multiplicative_update", cuequivariance=True, in_place="new tensor"),

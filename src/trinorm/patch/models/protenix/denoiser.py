@@ -4,43 +4,44 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from trinorm.ops.denoiser.reference import gathered
 from trinorm.patch.call import OTHER_SHAPES, Declined, Inputs
-from trinorm.patch.layers.denoiser import Denoiser, Features, Layers, shared_level
+from trinorm.patch.layers.denoiser import Denoiser, Features, shared_level
 from trinorm.patch.layers.sampler import Sampler
 from trinorm.patch.layers.single_layer import Length, adaptive, under
+from trinorm.patch.proof.terms import Terms
 from trinorm.patch.recipe import Shapes
 
 _CACHED = ("s_inputs", "s_trunk", "pair_z", "p_lm", "c_l")
 # It passes these on, and then has no use for them.
 _IDLE = ("relp", "ref_pos", "ref_charge", "ref_mask", "ref_atom_name_chars", "ref_element", "d_lm", "v_lm", "pad_info")
-_OF_THE_TRUNK = {"layernorm_s": "trunk_norm", "linear_no_bias_s": "trunk"}
-_OF_ATOMS = {
-    **{"layernorm_s": "atoms_norm", "linear_no_bias_s": "atoms", "linear_no_bias_cl": "queries"},
-    **{"linear_no_bias_cm": "keys", **{f"small_mlp.{index}": f"mlp_{index}" for index in (1, 3, 5)}},
-}
+_OPERATIONS = frozenset({"log", "lt", "scatter_add", "unfold", "conv2d"})
+_OF_THE_TRUNK = ("layernorm_s", "linear_no_bias_s")
+_OF_ATOMS = (*_OF_THE_TRUNK, "linear_no_bias_cl", "linear_no_bias_cm", "small_mlp")
 
 
 def denoiser_of(layer_roles: Mapping[str, str]) -> Denoiser:
     keys = adaptive("attention_pair_bias.layernorm_kv", "key", "layernorm_s", "linear_s", "linear_nobias_s")
     noise = {"fourier_embedding": "fourier", "layernorm_n": "noise_norm", "linear_no_bias_n": "noise"}
-    encoder = {**_OF_ATOMS, "linear_no_bias_r": "position", "linear_no_bias_q": "pool"}
+    encoder = {"linear_no_bias_r": "position", "linear_no_bias_q": "pool"}
     decoder = {"linear_no_bias_a": "spread", "layernorm_q": "update_norm", "linear_no_bias_out": "update"}
     maps = {"linear_no_bias_a": "activated", "linear_no_bias_b": "up", "linear_no_bias": "down"}
     atoms = "atom_attention_{}.atom_transformer.diffusion_transformer.blocks."
     return Denoiser(
-        "Protenix's denoiser",
+        "Protenix",
         ("r_noisy", "t_hat_noise_level", "input_feature_dict", "s_inputs", "s_trunk", "z_trunk", *_CACHED[2:]),
         {
-            **under("diffusion_conditioning", {**_OF_THE_TRUNK, **noise}),
+            **under("diffusion_conditioning", noise),
             **under("atom_attention_encoder", encoder),
             **{"layernorm_s": "single_norm", "linear_no_bias_s": "single", "layernorm_a": "spread_norm"},
             **under("atom_attention_decoder", decoder),
         },
-        (*_OF_THE_TRUNK.values(), *_OF_ATOMS.values()),
+        (
+            *(f"diffusion_conditioning.{name}" for name in _OF_THE_TRUNK),
+            *(f"atom_attention_encoder.{name}" for name in _OF_ATOMS),
+        ),
         {
             "conditioning": ("diffusion_conditioning.transition_s", {"layernorm1": "norm", **maps}),
             "transformer": ("diffusion_transformer.blocks.", layer_roles),
@@ -50,15 +51,15 @@ def denoiser_of(layer_roles: Mapping[str, str]) -> Denoiser:
         lambda given: [given["input_feature_dict"]["atom_to_token_idx"], *(given[name] for name in _CACHED)],
         _changing,
         _fixed,
-        lambda given, y: y[0],
+        lambda module, given, y: y[0],
         _probed,
         _resized,
         "t_hat_noise_level",
         method="f_forward",
         objection=_objection,
         passed_on=lambda a, s, z, **flags: (a.clone(), s, z),
-        operations=("log", "lt", "scatter_add", "pad", "unfold", "conv2d"),
-        constants=lambda module: (module.diffusion_conditioning.sigma_data, 4),
+        options={"chains_keys": True},
+        terms=lambda module, given: Terms(_OPERATIONS, (module.diffusion_conditioning.sigma_data, 4)),
     )
 
 
@@ -74,30 +75,25 @@ def _changing(module: Any, given: Inputs) -> tuple[Tensor, Tensor] | Declined:
     return given["r_noisy"][None], torch.log(sigma / module.diffusion_conditioning.sigma_data) / 4
 
 
-def _fixed(module: Any, given: Inputs, weights: dict[str, Tensor], layers: Layers, eps: float) -> Any:
+def _fixed(module: Any, given: Inputs) -> Any:
     tokens, (_, windows, queries, count, _) = given["input_feature_dict"]["atom_to_token_idx"], given["p_lm"].shape
     atoms, s_trunk = len(given["c_l"]), given["s_trunk"]
     if tokens.shape != (atoms,) or tokens.dtype != torch.int64 or tokens.device != s_trunk.device:
         return OTHER_SHAPES
     if not bool(((tokens >= 0) & (tokens < len(s_trunk))).all()):
         return Declined("an atom has no token")
-
-    def mapped(x: Tensor, role: str) -> Tensor:
-        if f"{role}_norm_weight" in weights:
-            x = F.layer_norm(x, x.shape[-1:], weights[f"{role}_norm_weight"], weights.get(f"{role}_norm_bias"), eps)
-        return F.linear(x, weights[f"{role}_weight"], weights.get(f"{role}_bias"))
-
-    c = (given["c_l"] + mapped(s_trunk, "atoms")[tokens])[None]
+    encoder, conditioning = module.atom_attention_encoder, module.diffusion_conditioning
+    c = (given["c_l"] + encoder.linear_no_bias_s(encoder.layernorm_s(s_trunk))[tokens])[None]
     atom = torch.arange(windows * queries, device=c.device).view(1, windows, queries)
     keys = atom[..., :1] + torch.arange(count, device=c.device) - (count - queries) // 2
     of_queries, of_keys = (gathered(c.relu(), index.flatten(1)).view(*index.shape, -1) for index in (atom, keys))
-    pair = given["p_lm"] + mapped(of_queries, "queries")[:, :, :, None] + mapped(of_keys, "keys")[:, :, None]
-    pair = pair + mapped(mapped(mapped(pair.relu(), "mlp_1").relu(), "mlp_3").relu(), "mlp_5")
-    for group in ("encoder", "transformer", "decoder"):
-        for layer in layers[group]:
-            layer["pair"] = given["pair_z"][None] if group == "transformer" else pair
+    pair = given["p_lm"] + encoder.linear_no_bias_cl(of_queries)[:, :, :, None]
+    pair = pair + encoder.linear_no_bias_cm(of_keys)[:, :, None]
+    pair = pair + encoder.small_mlp(pair)
+    single = conditioning.layernorm_s(torch.cat([s_trunk, given["s_inputs"]], -1))
     return {
-        "single": mapped(torch.cat([s_trunk, given["s_inputs"]], -1), "trunk")[None],
+        **{"encoder": pair, "transformer": given["pair_z"][None], "decoder": pair},
+        "single": conditioning.linear_no_bias_s(single)[None],
         **{"atoms": c, "atom_condition": c, "atom_tokens": tokens[None].int(), "window_keys": keys.int()},
         "window_mask": (keys >= 0) & (keys < atoms),
     }
@@ -118,4 +114,4 @@ def _resized(arguments: Inputs, length: Length, window: int) -> Shapes:
     return {"r_noisy": (x[0], atoms, 3), **dict(zip(_CACHED, shapes, strict=True))}
 
 
-SAMPLER = Sampler("Protenix's sampler", "sample_diffusion", "diffusion_module")
+SAMPLER = Sampler("Protenix", "sample_diffusion", "diffusion_module")
