@@ -300,7 +300,39 @@ def test_the_same_seed_gives_the_same_bits_whatever_free_memory_holds(samplers, 
     litter = [torch.full((size,), torch.nan, device=device) for size in [1 << 10] * 999 + [1 << 17] * 99 + [1 << 24]]
     del litter
     assert torch.equal(first, seeded(samplers.patched.sample, arguments, multiplicity=3)[0])
+
+
+@pytest.mark.gpu
+def test_hundreds_of_lengths_leave_nothing_behind(samplers, device):
+    def predict(tokens):
+        arguments = boltz_arguments(device, [4] * tokens)
+        expected, actual = (seeded(each.sample, arguments)[0] for each in (samplers.own, samplers.patched))
+        assert (actual - expected).norm() <= 2e-4 * expected.norm()
+
+    predict(5)
     held = torch.cuda.memory_allocated()
-    for tokens in range(5, 15):
-        seeded(samplers.patched.sample, boltz_arguments(device, [3] * tokens))
-    assert torch.cuda.memory_allocated() == held and not samplers.reasons("score_model")
+    for tokens in range(6, 206):
+        predict(tokens)
+    assert torch.cuda.memory_allocated() == held and samplers.report.fused["score_model"] == 3 * 201
+
+
+@pytest.mark.gpu
+def test_an_input_that_does_not_fit_and_then_one_that_does(samplers, arguments, device):
+    large = boltz_arguments(device, [500] * 8)
+    expected = seeded(samplers.patched.sample, large, multiplicity=64)[0]
+    total = torch.cuda.get_device_properties(device).total_memory
+
+    def within(megabytes):
+        torch.cuda.empty_cache()
+        torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + megabytes * 2**20) / total)
+        return seeded(samplers.patched.sample, large, multiplicity=64)[0]
+
+    try:
+        with mock.patch.object(denoiser, "prepare_denoiser", wraps=denoiser.prepare_denoiser) as prepare:
+            assert (within(70) - expected).norm() <= 1e-5 * expected.norm()
+        assert prepare.call_args.args[0].shape[1] < 64 and not samplers.reasons("score_model")
+        with pytest.raises(torch.OutOfMemoryError):
+            within(0)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    samplers.agree(arguments)
