@@ -18,7 +18,7 @@ with torch.inference_mode():
     results = [model() for model in (first, first, *copies)]
 assert [is_patched(model) for model in (first, *copies)] == [[True] * 3] * 3
 first.layers[0][:2](X)
-assert calls == [{"precision": "bfloat16", "memory": "low"}] * 3, calls
+assert calls == [{"precision": "bfloat16", "memory": "low", "verify": False}] * 3, calls
 trinorm.unpatch(first)
 torch.testing.assert_close(results, [first()] * 4)
 assert not any(is_patched(first))
@@ -53,7 +53,8 @@ assert type(blocks[0][1]) is nn.LayerNorm
 torch.testing.assert_close(graph(X), blocks(X))
 
 scripted = nn.Sequential(*Model().layers)
-torch.testing.assert_close(torch.jit.script(scripted)(X), scripted(X))
+for _ in range(2):
+    torch.testing.assert_close(torch.jit.script(scripted)(X), scripted(X))
 
 compiled = Model()
 torch.compile(compiled, backend="eager", fullgraph=True)()
@@ -91,6 +92,22 @@ patch = watch.patch
 watch.patch = lambda model, **options: patch(model) and 1 / 0
 model = Model()
 print(model().shape, model().shape, is_patched(model))
+"""
+
+WITH_A_WRONG_KERNEL = """
+import sys, warnings
+from models import *
+from trinorm.patch.layers import norm
+
+warnings.simplefilter("error")
+model, right = Model(), norm.layer_norm
+expected, state = X, torch.get_rng_state()
+for linear, layer in model.layers:
+    expected = torch.layer_norm(expected @ linear.weight.T + linear.bias, [8]).tanh()
+is_wrong = model.layers[1][1].weight
+norm.layer_norm = lambda x, shape, weight, *a, **k: right(x, shape, weight, *a, **k) * (1 + 0.01 * (weight is is_wrong))
+print(torch.allclose(model(), expected, atol=1e-5) and torch.equal(state, torch.get_rng_state()))
+sys.exit(3)
 """
 
 WITH_CHILDREN = """
@@ -141,6 +158,15 @@ def test_the_closing_lines_are_the_summary_of_patch(launch):
     assert fused == "Ran fused: nothing"
     assert others[0].startswith("Fell back: LayerNorm (2 calls): its forward runs layer_norm with")
     assert others[1].startswith("Skipped: GroupNorm (1 module): ")
+
+
+def test_verify_ends_with_a_table_and_leaves_the_job_as_it_was(launch):
+    launch.environment["TRINORM_BACKEND"] = "torch"
+    output, errors = launch("--verify", launch.write("job.py", WITH_A_WRONG_KERNEL), status=3)
+    assert output == "True\n"
+    heading, row, beyond = launch.closing_lines(errors)[-3:]
+    assert heading.startswith("Within its limit") and re.fullmatch(r"layer_norm +2 +\S+e-0[78] +\S+ +layers.\d.1", row)
+    assert beyond.startswith("Beyond its limit: layer_norm at layers.1.1: its overall error is 1.0e-02")
 
 
 def test_if_patching_fails_the_job_runs_unpatched_with_one_warning(launch):

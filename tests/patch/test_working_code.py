@@ -117,6 +117,7 @@ def test_torchscript_gets_the_modules_own_code(convert, z, device):
     layers = [nn.LayerNorm(16), nn.Linear(16, 8), nn.ReLU(), nn.Linear(8, 16)]
     model = randomized(nn.Sequential(nn.Linear(16, 16), nn.LayerNorm(16), nn.Sequential(*layers))).to(device)
     patched, report = with_patched_copy(model)
+    patched(z)
     converted = torch.jit.trace(patched, z) if convert == "trace" else torch.jit.script(patched)
     assert list(report.switched) == ["1", "2"]
     assert_same(converted(z[0]), model(z[0]))

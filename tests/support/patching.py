@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import trinorm
-from trinorm.patch.summary import FELL_BACK
+from trinorm.patch.summary import FELL_BACK, FINDINGS
 from trinorm.runtime.attempt import attempt
 from trinorm.runtime.plan.launch import recording
 
@@ -71,7 +71,7 @@ def ours(*operations):
 def served(report):
     """Like `report.fused`, but with the calls that took the reference because a test asked for it."""
     counts = {
-        name: sum(n for (outcome, _), n in calls.items() if outcome != FELL_BACK)
+        name: sum(n for (outcome, _), n in calls.items() if outcome not in (FELL_BACK, *FINDINGS))
         for name, calls in report._calls.items()
     }
     return {name: count for name, count in counts.items() if count}

@@ -29,6 +29,7 @@ def run(
     module: Annotated[bool, typer.Option("-m", help="COMMAND is a module, as in python -m.")] = False,
     precision: Annotated[str | None, typer.Option(metavar="P", help="As in trinorm.patch, such as bfloat16.")] = None,
     memory: Annotated[str | None, typer.Option(metavar="low", help="As in trinorm.patch.")] = None,
+    verify: Annotated[bool, typer.Option("--verify", help="Check each layer beside the model's own code.")] = False,
 ) -> None:
     """Run a command, and patch each model that it calls: trinorm run boltz predict input.yaml"""
     given = {"precision": precision, "memory": memory, "TRINORM_BACKEND": os.environ.get("TRINORM_BACKEND") or None}
@@ -37,9 +38,10 @@ def run(
             raise typer.BadParameter(f"{name} is {value!r}, expected one of {', '.join(CHOICES[name])}")
     arguments = [sys.executable, "-m", *command] if module else [*_program(command[0]), *command[1:]]
     startup = str(Path(__file__).parent.with_name("launcher") / "startup")
+    options = {"precision": precision, "memory": memory, "verify": verify}
     variables = {
         "PYTHONPATH": os.pathsep.join(filter(None, [startup, os.environ.get("PYTHONPATH")])),
-        "TRINORM_RUN": json.dumps({"pid": os.getpid(), "options": {"precision": precision, "memory": memory}}),
+        "TRINORM_RUN": json.dumps({"pid": os.getpid(), "options": options}),
     }
     # Python ignores these two, and the command would inherit that.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):

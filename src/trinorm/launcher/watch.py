@@ -62,7 +62,8 @@ class _Watch:
                 self._counts.follow(part)
 
     def _patch(self, model: nn.Module) -> None:
-        name, parts = type(model).__name__, nn.ModuleList(_unpatched_parts(model))
+        name, found = type(model).__name__, list(_unpatched_parts(model))
+        parts = model if found == [model] else nn.ModuleList(found)
         try:
             # Activation checkpointing would expect to see the probes' saved tensors again.
             with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):

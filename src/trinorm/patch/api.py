@@ -13,6 +13,7 @@ from trinorm.patch.judge import Judge
 from trinorm.patch.recipe import Recipe
 from trinorm.patch.report import Report
 from trinorm.patch.switch import override, restore, switch
+from trinorm.patch.verify import install
 
 Exclusion = str | type[nn.Module] | nn.Module
 
@@ -23,6 +24,7 @@ def patch(
     precision: str | None = None,
     memory: str | None = None,
     exclude: Iterable[Exclusion] | Exclusion = (),
+    verify: bool = False,
 ) -> Report:
     """Switch the model's norms, pair blocks with their layers, and diffusion layers to trinorm's kernels, in place.
 
@@ -32,6 +34,8 @@ def patch(
     Args:
         precision, memory: for every operation that takes them. None keeps what an earlier call set.
         exclude: modules to leave alone, with all that they contain: by name (`*` is a wildcard), class or instance.
+        verify: on each layer's first call, judge its result beside the model's own code, against a float64 run. The
+            report's `summary()` has the errors. A layer beyond its limit runs its own forward from then on.
 
     Returns:
         A report that prints as a table. Its `switched` and `skipped` map module names to what runs, or to why not.
@@ -75,6 +79,8 @@ def patch(
             override(module, {option: value for option, value in options.items() if option in module._options})
         else:
             restore(module)
+    if verify:
+        install({name: module for name, module in model.named_modules() if module in recipes})
     return report
 
 

@@ -34,6 +34,7 @@ class Recipe(ABC):
     covers_children: ClassVar[bool] = True  # or else they are switched too
     keeps_order: ClassVar[bool] = False  # whether its result must lie in memory as the module's own does
     tolerance: ClassVar[float] = 1e-4  # of a row's relative error in fp32
+    checked_calls: ClassVar[tuple[int, ...]] = (1,)  # by `verify`. A loop or a whole model has none.
     weight_scales: ClassVar[tuple[float, ...]] = (1,)  # one comparison for each
 
     signature: Signature

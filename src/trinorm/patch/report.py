@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
-from trinorm.patch.summary import FELL_BACK, RAN_FUSED, SKIPPED, WITHOUT_GRAPH, Tally, summary_lines
+from trinorm.patch.summary import FELL_BACK, RAN_FUSED, SKIPPED, WITHOUT_GRAPH, Tally, aligned, summary_lines
 from trinorm.runtime.plan.graphs import without_graphs
 
 
@@ -34,7 +34,7 @@ class Report:
         return {name: counts for name, counts in reasons.items() if counts}
 
     def summary(self) -> str:
-        """A few lines: what ran fused, and what fell back or was skipped, and why."""
+        """A few lines: what ran fused, what fell back or was skipped, and why, and what `verify` found."""
         tally = tally_of_skipped(self) + tally_of_lost_graphs()
         for name, calls in self._calls.items():
             tally.update(tally_of_calls(self._class_names[name], self.switched[name], calls))
@@ -47,8 +47,7 @@ class Report:
                 groups[outcome, self._class_names[name], detail].append(name or "(the model)")
         rows = [("Outcome", "Modules", "Class", "First", "Runs, or why not")]
         rows += [(outcome, str(len(names)), cls, names[0], detail) for (outcome, cls, detail), names in groups.items()]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows] if groups else []
+        table = aligned(rows) if groups else []
         return "\n".join([*table, f"{len(self.switched)} switched, {len(self.skipped)} skipped"])
 
 

@@ -31,6 +31,7 @@ from trinorm.patch.proof.twin import parts_of
 from trinorm.patch.recipe import Recipe
 from trinorm.patch.signature import Missing
 from trinorm.patch.weights import gather
+from trinorm.runtime.arithmetic import autocast_on
 from trinorm.runtime.backend import backend_setting
 from trinorm.runtime.internals import is_transformed, may_autocast, on_fresh_thread
 from trinorm.runtime.torch.tracing import is_capturing, needs_reference
@@ -99,16 +100,11 @@ def _needs_gradient(given: Inputs, weights: dict[str, dict[str, Tensor]]) -> boo
     return False
 
 
-def _autocast_dtype(x: Tensor) -> torch.dtype | None:
-    device_type = "cuda" if x.is_cuda else "cpu"
-    return torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else None
-
-
 def _proof(
     recipe: Recipe, module: Any, given: Inputs, parts: Any, dtypes: list[Any], x: Tensor, needs_gradient: bool
 ) -> Any:
     # Small calls are bound by this function. All that it decides follows from this key and the guards.
-    autocast, has_grad_mode = _autocast_dtype(x) if may_autocast() else None, is_grad_enabled()
+    autocast, has_grad_mode = autocast_on(x) if may_autocast() else None, is_grad_enabled()
     key = [id(type(module)), backend_setting(), autocast, has_grad_mode, needs_gradient, *dtypes]
     for value in given.values():
         if (kind := type(value)) is Tensor or kind is nn.Parameter:
@@ -202,7 +198,7 @@ def _manner_for_compiler(
         if name not in parts[path] or parts[path][name] != value:
             return CHANGED
     arguments = tuple([(name, *_as_constants(value, recipe.channels(name))) for name, value in given.items()])
-    modes = (x.device, _autocast_dtype(x), is_grad_enabled(), needs_gradient)
+    modes = (x.device, autocast_on(x), is_grad_enabled(), needs_gradient)
     text = module._trinorm_verdict(
         arguments, modes, tuple(dtypes), tuple([part["training"] for part in parts.values()])
     )

@@ -9,11 +9,11 @@ from torch import Tensor, nn
 
 from trinorm.nn.children import unadapted
 
-RECIPE, OPTIONS, CALLS = "_trinorm_recipe", "_trinorm_options", "_trinorm_calls"
+RECIPE, OPTIONS, CALLS, CHECK = OURS = "_trinorm_recipe", "_trinorm_options", "_trinorm_calls", "_trinorm_check"
 
 _DEEPEST = 12  # containers can hold themselves
 _WRAPPING = ("forward", "_compiled_call_impl", "_old_forward", "_hf_hook")
-_BOOKKEEPING = frozenset({*vars(nn.Module()), *_WRAPPING, RECIPE, OPTIONS, CALLS, "_trinorm_path", "_trinorm_chunks"})
+_BOOKKEEPING = frozenset({*vars(nn.Module()), *_WRAPPING, *OURS, "_trinorm_path", "_trinorm_chunks"})
 _PLAIN = (type(None), bool, int, float, str, torch.dtype)
 
 

@@ -19,8 +19,9 @@ from trinorm.patch.detours import detour
 from trinorm.patch.judge import Judge
 from trinorm.patch.recipe import Recipe
 from trinorm.patch.run import run, verdict_for_compiler
-from trinorm.patch.state import CALLS, OPTIONS, RECIPE, options_of, own_class, recipe_of
+from trinorm.patch.state import CALLS, CHECK, OPTIONS, OURS, RECIPE, options_of, own_class, recipe_of
 from trinorm.patch.summary import FELL_BACK
+from trinorm.patch.verify import run_verified
 from trinorm.runtime.internals import constant_for_compiler
 
 _OVERRIDDEN = "_trinorm_overridden"
@@ -48,7 +49,7 @@ def override(module: nn.Module, options: dict[str, str]) -> None:
 def restore(module: nn.Module) -> None:
     vars(module).update(vars(module).pop(_OVERRIDDEN, {}))
     # Where FSDP has since derived a class from ours, that class stays, and with no recipe it runs the own forward.
-    for name in (RECIPE, OPTIONS, CALLS):
+    for name in OURS:
         vars(module).pop(name, None)
     if own_class(module) is not type(module):
         _set_class(module, own_class(module))
@@ -71,7 +72,8 @@ def _switched_class(own: Any, method: str) -> Any:
         recipe, current = self.__dict__.get(RECIPE), getattr(own, method)
         if recipe is None:
             return current(self, *args, **kwargs)
-        result = run(recipe, self, args, kwargs) if current is recipe.signature.function else _REPLACED
+        runner = run_verified if CHECK in self.__dict__ else run
+        result = runner(recipe, self, args, kwargs) if current is recipe.signature.function else _REPLACED
         if type(result) is not Declined:
             return result
         if not is_compiling():
@@ -92,10 +94,12 @@ def _switched_class(own: Any, method: str) -> Any:
         own.__setstate__(self, held)
         vars(self)[CALLS] = defaultdict(int)
         if isinstance(recipe_of(self), dict):
+            vars(self).pop(CHECK, None)
             _recognise_again(self)
 
     # Libraries choose initializations, weight decay and torch.fx's leaves by a class's name and module.
     names = {"__module__": own.__module__, "__qualname__": own.__qualname__, "__doc__": own.__doc__}
+    names["__jit_ignored_attributes__"] = [*getattr(own, "__jit_ignored_attributes__", ()), *OURS]
     methods = {each.__name__: each for each in (_trinorm_verdict, __reduce_ex__, __setstate__)}
     methods |= {method: _as_own(detour(own, original, switched_method), original)}
     switched = _equal_to_own(own.__class__)(own.__name__, (own,), {**names, **methods, RECIPE: None})

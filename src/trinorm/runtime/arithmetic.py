@@ -30,8 +30,12 @@ def operand_dtype(arithmetic: str) -> torch.dtype:
 
 def autocast_dtype(tensor: Any) -> torch.dtype | None:
     """What autocast, if it is on for this tensor's device, would make of it."""
-    if not isinstance(tensor, Tensor) or not may_autocast() or tensor.dtype == torch.float64:
-        return None
+    is_cast = isinstance(tensor, Tensor) and may_autocast() and tensor.dtype != torch.float64
+    return autocast_on(tensor) if is_cast else None
+
+
+def autocast_on(tensor: Tensor) -> torch.dtype | None:
+    """Autocast's dtype, if it is on for this tensor's device."""
     device_type = "cuda" if tensor.is_cuda else tensor.device.type
     is_on = device_type != "meta" and torch.is_autocast_enabled(device_type)
     return torch.get_autocast_dtype(device_type) if is_on else None

@@ -49,5 +49,5 @@ def _receipt(tool: str, triton: str, options: Mapping[str, Any]) -> Path:
     home = os.environ.get("TRITON_HOME") or os.path.expanduser("~")
     folder = Path(os.environ.get("TRITON_CACHE_DIR") or os.path.join(home, ".triton", "cache"))
     folder.mkdir(parents=True, exist_ok=True)
-    identity = [os.path.getmtime(file_of(tool)), os.path.getmtime(triton), options]
+    identity = [os.path.getmtime(file_of(tool)), os.path.getmtime(triton), options["precision"], options["memory"]]
     return folder / f"trinorm-{tool}-{hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:16]}"

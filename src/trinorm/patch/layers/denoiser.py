@@ -102,6 +102,7 @@ class DenoiserRecipe(Recipe):
     options = ("precision",)
     covers_children = False  # its layers serve training, and the calls that it declines
     tolerance = 1e-3
+    checked_calls = (1, 10, 50, 100, 150, 200)  # each at another noise level
 
     model: Denoiser
     eps: float

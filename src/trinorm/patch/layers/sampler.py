@@ -52,6 +52,7 @@ class Sampler(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class SamplerRecipe(Recipe):
     covers_children = False
+    checked_calls = ()
 
     model: Sampler
 

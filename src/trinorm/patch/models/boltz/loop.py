@@ -84,7 +84,7 @@ def _sample(module: Any, given: Inputs, run: Sampling | None, step: Callable[...
 
 
 def _is_hooked(module: nn.Module, device: torch.device) -> bool:
-    return has_global_hooks() or is_intercepted(module, device)
+    return has_global_hooks() or is_intercepted(module, device) or state.CHECK in vars(module)
 
 
 def _probed(given: Inputs, steps: int | None, atoms: int | None) -> Inputs:
