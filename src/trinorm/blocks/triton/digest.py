@@ -11,7 +11,7 @@ _PIECE = 1 << 17  # bytes
 
 
 def pieces_of(storages: Sequence[torch.UntypedStorage], device: torch.device) -> Tensor:
-    """`[piece, 2]`: addresses and sizes. They hold while the storages live and keep their size."""
+    """`[piece, 2]`: addresses and sizes. They hold while the storages, aligned to 16 bytes, live and keep their size."""
     spans = [(each.data_ptr(), each.nbytes()) for each in storages]
     rows = [(first + start, min(_PIECE, size - start)) for first, size in spans for start in range(0, size, _PIECE)]
     return torch.tensor(rows, dtype=torch.int64, device=device)
@@ -28,12 +28,12 @@ def digest(pieces: Tensor) -> Tensor:
 @triton.jit
 def digest_kernel(Pieces, Sums, BLOCK: tl.constexpr):
     address, size = tl.load(Pieces + 2 * tl.program_id(0)), tl.load(Pieces + 2 * tl.program_id(0) + 1).to(tl.int32)
-    Words, Bytes = address.to(tl.pointer_type(tl.uint32)), address.to(tl.pointer_type(tl.uint8))
-    total = tl.zeros([BLOCK], tl.uint64)
-    for start in range(0, size // 4, BLOCK):
+    Words, Bytes = tl.multiple_of(address.to(tl.pointer_type(tl.uint32)), 16), address.to(tl.pointer_type(tl.uint8))
+    total, words = tl.zeros([BLOCK], tl.uint64), size // 16 * 4
+    for start in range(0, words, BLOCK):
         place = start + tl.arange(0, BLOCK)
-        total += weighted(tl.load(Words + place, place < size // 4, 0), place)
-    rest = size // 4 * 4 + tl.arange(0, 4)
+        total += weighted(tl.load(Words + place, place < words, 0), place)
+    rest = words * 4 + tl.arange(0, 16)
     checksum = tl.sum(total) + tl.sum(weighted(tl.load(Bytes + rest, rest < size, 0), rest))
     tl.store(Sums + tl.program_id(0), checksum.to(tl.int64, bitcast=True))
 

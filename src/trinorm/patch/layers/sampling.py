@@ -50,9 +50,10 @@ class Origin:
         self._tensors, self._settings, self._addresses = tensors, settings, list(map(Tensor.data_ptr, tensors))
         by_address = {each.data_ptr(): each for each in map(Tensor.untyped_storage, tensors)}
         self._storages, self._starts = list(by_address.values()), list(by_address)
-        summed = [each for each in self._storages if each.device == device_with_kernels]
-        others = [each for each in self._storages if each.device != device_with_kernels]
-        self._readers = [functools.partial(_bytes_of, each) for each in others]
+        summed = [
+            by_address.pop(at) for at in self._starts if by_address[at].device == device_with_kernels and not at % 16
+        ]
+        self._readers = [functools.partial(_bytes_of, each) for each in by_address.values()]
         if summed:
             from trinorm.blocks.triton.digest import digest, pieces_of
 
