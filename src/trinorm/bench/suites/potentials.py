@@ -11,10 +11,10 @@ from trinorm.bench.limits import tf32
 from trinorm.bench.suites.boltz_model import FULL, TINY, features, random_model
 from trinorm.bench.suites.whole_model import Tool
 
-_STEERING = {"fk_steering": True, "physical_guidance_update": True, "contact_guidance_update": True}
-_STEERING |= {"num_particles": 3, "fk_lambda": 4.0, "fk_resampling_interval": 3, "num_gd_steps": 20}  # type: ignore[dict-item]
+_STEERING: dict[str, Any] = {"fk_steering": True, "physical_guidance_update": True, "contact_guidance_update": True}
+_STEERING |= {"num_particles": 3, "fk_lambda": 4.0, "fk_resampling_interval": 3, "num_gd_steps": 20}
 # A protein alone has none of these. By dtype and the leading sizes.
-_EMPTY = {
+_EMPTY: dict[str, Any] = {
     "rdkit_bounds_index connected_atom_index connected_chain_index symmetric_chain_index": (torch.int64, 2),
     "contact_pair_index": (torch.int64, 2),
     "stereo_bond_index chiral_atom_index": (torch.int64, 4),

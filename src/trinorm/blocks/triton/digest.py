@@ -11,7 +11,7 @@ _PIECE = 1 << 17  # bytes
 
 
 def pieces_of(storages: Sequence[torch.UntypedStorage], device: torch.device) -> Tensor:
-    """`[piece, 2]`: addresses and sizes. They hold while the storages, aligned to 16 bytes, live and keep their size."""
+    """`[piece, 2]`: addresses and sizes. They hold until a storage, aligned to 16 bytes, is freed or resized."""
     spans = [(each.data_ptr(), each.nbytes()) for each in storages]
     rows = [(first + start, min(_PIECE, size - start)) for first, size in spans for start in range(0, size, _PIECE)]
     return torch.tensor(rows, dtype=torch.int64, device=device)

@@ -144,7 +144,8 @@ class DenoiserRecipe(Recipe):
             return _TRAINING
         # A proof's thread has none.
         run = under_way.sampling or Sampling()
-        settings = others, dict(state.options_of(call.module)), product_flags(), call.manner
+        read = call.guards and (call.guards.attribute_values, call.guards.read_values)
+        settings = others, read, dict(state.options_of(call.module)), product_flags(), call.manner
         is_current = run.origin is not None and run.module is call.module and run.origin.is_that_of(tensors, settings)
         y, run.ahead = run.ahead if is_current else None, None
         if y is None:

@@ -18,8 +18,9 @@ from trinorm.patch.recipe import Shapes
 
 _TRUNK = ("si_input", "si_trunk", "zij_trunk")
 _NUMBERINGS = ("residue_index", "token_index", "asym_id", "entity_id", "sym_id")
-_ATOMS = ("atom_mask", "atom_to_token_index", "ref_space_uid", "ref_mask", "ref_charge", "ref_pos", "ref_element")
-_FEATURES = (*_NUMBERINGS, "token_mask", "num_atoms_per_token", *_ATOMS, "ref_atom_name_chars", "cyclic_mask")
+_MASKS = ("token_mask", "atom_mask")
+_REFERENCE = ("ref_mask", "ref_charge", "ref_pos", "ref_element", "ref_atom_name_chars")
+_FEATURES = (*_NUMBERINGS, *_MASKS, *_REFERENCE, "num_atoms_per_token", "atom_to_token_index", "ref_space_uid")
 _TRANSFORMERS = {
     "encoder": "atom_attn_enc.atom_transformer",
     "transformer": "diffusion_transformer",
@@ -35,7 +36,7 @@ def denoiser_of(token_roles: Mapping[str, str], atom_roles: Mapping[str, str]) -
     roles = {"encoder": atom_roles, "transformer": token_roles, "decoder": atom_roles}
     return Denoiser(
         "OpenFold 3",
-        ("batch", "xl_noisy", "token_mask", "atom_mask", "t", *_TRUNK, "use_conditioning"),
+        ("batch", "xl_noisy", *_MASKS, "t", *_TRUNK, "use_conditioning"),
         {
             **under("diffusion_conditioning", noise),
             **under("atom_attn_enc", {"noisy_position_embedder.linear_r": "position", "linear_q.0": "pool"}),
@@ -52,10 +53,7 @@ def denoiser_of(token_roles: Mapping[str, str], atom_roles: Mapping[str, str]) -
             **{group: (f"{path}.blocks.", roles[group]) for group, path in _TRANSFORMERS.items()},
         },
         "atom_attn_enc.n_query",
-        lambda given: [
-            *(given[name] for name in (*_TRUNK, "token_mask", "atom_mask")),
-            *map(given["batch"].get, _FEATURES),
-        ],
+        lambda given: [*map(given.get, (*_TRUNK, *_MASKS)), *map(given["batch"].get, (*_FEATURES, "cyclic_mask"))],
         _changing,
         _fixed,
         _finish,
@@ -99,58 +97,47 @@ def _finish(module: Any, given: Inputs, y: Tensor) -> Tensor:
 
 
 def _fixed(module: Any, given: Inputs) -> Any:
-    batch, x, encoder, conditioning = (
-        given["batch"],
-        given["xl_noisy"],
-        module.atom_attn_enc,
-        module.diffusion_conditioning,
-    )
+    x, encoder, conditioning = given["xl_noisy"], module.atom_attn_enc, module.diffusion_conditioning
     if declined := wants_fp32_attention(given, x, state.options_of(module).get("precision")):
         return declined
-    mask, atom_mask = batch["token_mask"], batch["atom_mask"]
-    if mask.shape != given["zij_trunk"].shape[:3] or atom_mask.shape != (len(x), 1, x.shape[2]):
-        return OTHER_SHAPES
-    # It finds an atom's token by these counts on the way out, and by an index on the way in.
-    ends, atom = (batch["num_atoms_per_token"] * mask.int()).cumsum(-1), torch.arange(x.shape[2], device=x.device)
-    tokens, is_real = torch.searchsorted(ends, atom.repeat(len(x), 1, 1), right=True), atom < ends[..., -1:]
-    agreeing = [mask == (mask != 0), given["token_mask"] == mask, given["atom_mask"] == is_real, atom_mask == is_real]
-    if not bool(
-        torch.stack([each.all() for each in (*agreeing, (tokens == batch["atom_to_token_index"]) | ~is_real)]).all()
-    ):
-        return Declined("its masks and its atoms' tokens do not agree")
+    if isinstance(inputs := _indices(given, encoder.n_query, encoder.n_key), Declined):
+        return inputs
     # Not with this step's level and coordinates, so that a proof sees if what is kept depends on them.
-    trunk = {name: given[name] for name in _TRUNK}
-    _, z = conditioning(batch=batch, t=x.new_ones(()), **trunk, use_conditioning=True, chunk_size=given["chunk_size"])
-    atoms, condition, pair = encoder.get_atom_reps(batch, torch.zeros_like(x[:, :1]), given["si_trunk"], z)
-    single = conditioning.linear_s(conditioning.layer_norm_s(torch.cat([given["si_trunk"], given["si_input"]], -1)))
-    inputs = {
-        "single": single,
-        "mask": mask != 0,
-        "atoms": atoms,
-        "atom_condition": condition,
-        "atom_tokens": tokens.int(),
-    }
+    passed = {name: given[name] for name in ("batch", *_TRUNK, "use_conditioning", "chunk_size")}
+    _, z = conditioning(t=x.new_ones(()), **passed)
+    atoms, condition, pair = encoder.get_atom_reps(given["batch"], torch.zeros_like(x[:, :1]), given["si_trunk"], z)
+    single = conditioning.layer_norm_s(torch.cat([given["si_trunk"], given["si_input"]], -1))
+    inputs |= {"single": conditioning.linear_s(single), "atoms": atoms, "atom_condition": condition}
     for group, path in _TRANSFORMERS.items():
         inputs[group] = module.get_submodule(path).layer_norm_z(z if group == "transformer" else pair)
-    # A window is centred on its queries, or else starts with the first atom, or else ends with the last.
-    queries, count, real = encoder.n_query, encoder.n_key, ends[..., -1:, None]
-    first = atom[::queries, None] + queries // 2 + -count // 2
-    keys = torch.where(first < 0, 0, first.minimum(real - count)) + torch.arange(count, device=x.device)
-    inputs |= {"window_keys": keys.int(), "window_mask": (keys >= 0) & (keys < real)}
     return {name: each[:, 0] for name, each in inputs.items()}
 
 
+def _indices(given: Inputs, queries: int, count: int) -> dict[str, Tensor] | Declined:
+    batch, x = given["batch"], given["xl_noisy"]
+    mask, atom = batch["token_mask"], torch.arange(x.shape[2], device=x.device)
+    if mask.shape != given["zij_trunk"].shape[:3] or batch["atom_mask"].shape != (len(x), 1, len(atom)):
+        return OTHER_SHAPES
+    # It finds an atom's token by these counts on the way out, and by an index on the way in.
+    ends = (batch["num_atoms_per_token"] * mask.int()).cumsum(-1)
+    tokens, is_real = torch.searchsorted(ends, atom.repeat(len(x), 1, 1), right=True), atom < ends[..., -1:]
+    agrees = (mask == (mask != 0)).all() & ((tokens == batch["atom_to_token_index"]) | ~is_real).all()
+    for each, expected in (given["token_mask"], mask), (given["atom_mask"], is_real), (batch["atom_mask"], is_real):
+        agrees &= (each == expected).all()
+    if not bool(agrees):
+        return Declined("its masks and its atoms' tokens do not agree")
+    # A window is centred on its queries, or else starts with the first atom, or else ends with the last.
+    first, real = atom[::queries, None] + queries // 2 + -count // 2, ends[..., -1:, None]
+    keys = torch.where(first < 0, 0, first.minimum(real - count)) + torch.arange(count, device=x.device)
+    windows = {"window_keys": keys.int(), "window_mask": (keys >= 0) & (keys < real)}
+    return {"mask": mask != 0, "atom_tokens": tokens.int(), **windows}
+
+
 def _terms(module: Any, given: Inputs) -> Terms:
+    sigma, queries = module.sigma_data, module.atom_attn_enc.n_query
     return Terms(
         frozenset({"log", "arange", "gather", "masked_fill", "scatter_add"}),
-        (
-            module.sigma_data,
-            module.sigma_data**2,
-            module.diffusion_conditioning.sigma_data,
-            4,
-            module.atom_attn_enc.n_query,
-            module.atom_attn_enc.n_query // 2,
-        ),
+        (sigma, sigma**2, 4, queries, queries // 2),
         lengths={"number of tokens": given["zij_trunk"].shape[2]},
         shared=frozenset({"arcsinh", "eq", "and", "abs", "argmin", "one_hot"}),
         features=tensors_in(given["batch"]),
@@ -163,20 +150,12 @@ def _probed(twin: Any, given: Inputs) -> Inputs:
     like, embedder = given["xl_noisy"], twin.atom_attn_enc.ref_atom_feature_embedder
     (batch, _, atoms, _), tokens, probe = like.shape, given["zij_trunk"].shape[2], Probe(torch.device("cpu"), 3)
     atom, token = (torch.arange(count).repeat(batch, 1, 1) for count in (atoms, tokens))
-    is_real, real_tokens = (
-        atom < atoms - min(3, atoms - 1) * (torch.arange(batch) > 0)[:, None, None],
-        max(tokens - 1, 1),
-    )
-    index = atom * atom * real_tokens // atoms**2
+    is_real, real_tokens = atom < max(atoms - 3, 1), max(tokens - 1, 1)
+    is_real[0], index = True, atom * atom * real_tokens // atoms**2
     entries = {name: token // (1 + rank) for rank, name in enumerate(_NUMBERINGS)}
     entries |= {"atom_mask": is_real.to(like.dtype), "atom_to_token_index": index, "ref_space_uid": index}
-    widths = {
-        "ref_mask": (),
-        "ref_charge": (),
-        "ref_pos": (3,),
-        "ref_element": (embedder.linear_ref_element.in_features,),
-    }
-    for name, width in {**widths, "ref_atom_name_chars": (1, embedder.linear_ref_atom_chars.in_features)}.items():
+    elements, letters = embedder.linear_ref_element.in_features, embedder.linear_ref_atom_chars.in_features
+    for name, width in zip(_REFERENCE, [(), (), (3,), (elements,), (1, letters)], strict=True):
         shape = (*atom.shape, *width)
         entries[name] = like.new_empty(shape) if like.is_meta else probe.normal(shape).to(like.dtype)
     entries = {name: each.to(like.device) for name, each in entries.items()}
@@ -186,7 +165,7 @@ def _probed(twin: Any, given: Inputs) -> Inputs:
         entries[name] = each if like.is_meta else each.to(like.device)
     # It would time trial runs, and keep the result.
     vars(twin.diffusion_conditioning)["chunk_size_tuner"] = None
-    masks = {name: entries[name].to(like.device, copy=True) for name in ("token_mask", "atom_mask")}
+    masks = {name: entries[name].to(like.device, copy=True) for name in _MASKS}
     return {**given, **masks, "batch": Features(entries, cyclic_mask=None)}
 
 
@@ -194,7 +173,7 @@ def _resized(arguments: Inputs, length: Length, window: int) -> Shapes:
     (batch, samples, atoms, _), (*_, tokens, width) = arguments["xl_noisy"].shape, arguments["zij_trunk"].shape
     tokens, windows = length(tokens), -(-atoms // window)
     atoms -= (windows - length(windows)) * window
-    shapes = {name: (batch, 1, tokens, arguments[name].shape[-1]) for name in _TRUNK[:2]}
+    shapes: Shapes = {name: (batch, 1, tokens, arguments[name].shape[-1]) for name in _TRUNK[:2]}
     shapes |= {"zij_trunk": (batch, 1, tokens, tokens, width), "xl_noisy": (batch, samples, atoms, 3)}
     return {**shapes, "token_mask": (batch, 1, tokens), "atom_mask": (batch, 1, atoms)}
 
