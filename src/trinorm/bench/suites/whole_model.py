@@ -43,13 +43,13 @@ def one_hot(draw: Draw, used: int, classes: int, *shape: int) -> Tensor:
 
 
 def _contest(tool: Tool, tokens: int, is_tiny: bool, device: torch.device) -> Contest:
-    with _seeded(0, device):
+    with seeded(0, device):
         model = randomized(tool.model(is_tiny).to(device), Draw(device)).eval()
     features = tool.features(tokens, 4 if is_tiny else SEQUENCES, Draw(device))
     short, whole = ((1, 4), (1, 4)) if is_tiny else ((1, 10), (tool.trunk_passes, 200))
 
     def predict(model: Any, passes: int, steps: int, is_exact: bool = False) -> Mapping[str, Tensor]:
-        with _seeded(tool.seed, device):
+        with seeded(tool.seed, device):
             return tool.predict(model, dict(features), passes, steps, is_exact)
 
     def contender(patches: bool, precision: Any = None) -> WithShortRun:
@@ -68,7 +68,7 @@ def _contest(tool: Tool, tokens: int, is_tiny: bool, device: torch.device) -> Co
 
 
 @contextlib.contextmanager
-def _seeded(seed: int, device: torch.device) -> Iterator[None]:
+def seeded(seed: int, device: torch.device) -> Iterator[None]:
     pythons, numpys = random.getstate(), numpy.random.get_state()
     try:
         with own_random_state(device):
