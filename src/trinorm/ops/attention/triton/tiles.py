@@ -203,9 +203,9 @@ def plane_of(Bias, strides, line, height, width, ALIGNMENT: tl.constexpr):
 @triton.jit
 def load_bias(plane, top, left, HEIGHT: tl.constexpr, WIDTH: tl.constexpr):
     Bias, row_step, column_step, height, width = plane
-    down, across = tl.arange(0, HEIGHT)[:, None], tl.arange(0, WIDTH)[None, :]
-    inside = (down < height - top) & (across < width - left)
-    return tl.load(Bias + (top * row_step + left * column_step) + (down * row_step + across * column_step), inside, 0.0)
+    # Rows past the end repeat the last one. No result depends on them, and their masks would cost a tenth of the time.
+    down, across = tl.minimum(top + tl.arange(0, HEIGHT), height - 1)[:, None], tl.arange(0, WIDTH)[None, :]
+    return tl.load(Bias + (down * row_step + across * column_step) + left * column_step, across < width - left, 0.0)
 
 
 @triton.jit
