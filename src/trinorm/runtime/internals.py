@@ -337,9 +337,9 @@ _C_TYPES = {"i32": ctypes.c_int32, "i64": ctypes.c_int64, "fp32": ctypes.c_float
 
 
 def is_plain_launch(compiled: Any) -> bool:
-    """Whether it asks the driver for no cluster, no cooperative grid and no early start."""
+    """Whether it asks the driver for no cluster and no cooperative grid."""
     facts = compiled.metadata
-    return facts.num_ctas == 1 and not any(getattr(facts, f"launch_{how}", 0) for how in ("cooperative_grid", "pdl"))
+    return facts.num_ctas == 1 and not getattr(facts, "launch_cooperative_grid", False)
 
 
 def driver_kernel(compiled: Any, arguments: Sequence[Any]) -> DriverKernel:

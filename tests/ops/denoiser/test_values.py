@@ -16,7 +16,7 @@ TOKENS, ATOMS = 5, 21
 
 
 def drawn(device, precision, **settings):
-    """Two structures of two samples, with two token layers, and every kind of index."""
+    """Two structures of two samples, with two token layers, every kind of index, and one with no token kept."""
     chosen = case((2, 2, TOKENS, ATOMS), Widths(8, 12, 16, 32), (2, 2), (8, 12), precision=precision, **settings)
     inputs, generator = draw(DENOISER, chosen, device), torch.Generator().manual_seed(0)
     # Unsorted, with atoms of no token, a token of no atom, and one of more atoms than a program takes at once.
@@ -24,6 +24,7 @@ def drawn(device, precision, **settings):
     keys = torch.arange(3)[:, None] * 8 + torch.stack([torch.arange(-2, 10), torch.arange(12).flip(0)])[:, None]
     mask = torch.rand(2, 3, 12, generator=generator) > 0.3
     mask[0, 2] = False
+    inputs["mask"][1] = 0
     inputs |= {"atom_tokens": tokens.to(device), "window_keys": keys.to(device), "window_mask": mask.to(device)}
     further = {
         f"transformer.1.{name}": inputs[name] if inputs[name] is None else inputs[name].flip(-1)
@@ -48,8 +49,9 @@ def test_a_run_against_float64(device, precision, pair, chains):
         results = dict(zip(DENOISER.outputs, run(inputs["x"], inputs["level"]), strict=True))
     names = [launch.name for launch, _ in records]
     assert "windows_kernel" in names and not {"pair_bias_kernel", "mask_kernel"} & {*names}
-    # Of the conditioning, the pooled atoms, the two maps of tokens, and the layers' conditions: no weight's.
-    assert names.count("operand_kernel") == 5
+    # Of the conditioning, the pooled atoms, the two maps of tokens, two of the layers' conditions, and each
+    # layer's attention: no weight's.
+    assert names.count("operand_kernel") == 10
 
     options = stacked(DENOISER, **{group: len(each) for group, each in layers.items()}).check(inputs, None, *arguments)
     with tf32(False):

@@ -20,7 +20,7 @@ def call(inputs):
     )
 
 
-def fused(inputs, kernel="linear_kernel"):
+def fused(inputs, kernel="projection_kernel"):
     with recording() as records:
         y = call(inputs)
     assert kernel in {launch.name for launch, _ in records}
@@ -79,12 +79,3 @@ def test_training_runs_on_the_kernels_of_attention(device):
 def test_a_wrong_shape_is_named(name, shape, device):
     with pytest.raises(ValueError, match=f"^{name} has shape"):
         fused(layer(device) | {name: torch.zeros(shape, device=device)})
-
-
-def test_very_wide_products_take_their_tiles_in_another_order_for_the_same_bits(device, monkeypatch):
-    if device.type == "cuda":
-        pytest.skip("a compiled kernel keeps its constants")
-    inputs = layer(device, (24, 3))
-    expected = fused(inputs)
-    monkeypatch.setattr("trinorm.blocks.rows.linear._MOST_CACHED_COLUMNS", 64)
-    assert torch.equal(fused(inputs), expected)

@@ -32,7 +32,7 @@ def test_split_operands_have_the_range_of_fp32(device):
     for name in ("key_weight", "gate_weight"):
         inputs[name].zero_()
     scales = (rows[:, None, None] * channels).double()
-    assert relative_error(fused(inputs, "linear_kernel") / scales, exact(inputs) / scales) < 1e-6
+    assert relative_error(fused(inputs, "projection_kernel") / scales, exact(inputs) / scales) < 1e-6
 
 
 @pytest.mark.parametrize("norm", ["norm", "pair_norm"])

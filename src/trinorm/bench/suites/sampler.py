@@ -3,7 +3,7 @@
 import contextlib
 import copy
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+from functools import cache, partial
 from typing import Any
 from unittest import mock
 
@@ -16,6 +16,10 @@ from trinorm.bench.limits import tf32
 from trinorm.bench.suites.boltz_model import FULL, TINY, features, own_random_state, random_model
 
 _MOST_PARALLEL = 5
+_MOST_EAGER_ROWS = 384  # beyond these, eager would take most of the suite's time
+# The trunk only makes the sampler's arguments, so one layer of each kind will do.
+_DEPTHS = {"pairformer_args": "num_blocks", "msa_args": "msa_blocks"}
+_SHALLOW_TRUNK = FULL | {name: FULL[name] | {depth: 1} for name, depth in _DEPTHS.items()}
 
 
 class _Reached(Exception):
@@ -49,8 +53,8 @@ def sampled(sample: Callable[..., Any], arguments: Mapping[str, Any], steps: int
         return sample(**arguments, num_sampling_steps=steps)["sample_atom_coords"]
 
 
-def bioir_sampler(boltz: Any, arguments: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """BioNeMo Inference Runtime's, with its defaults and the same weights, and the arguments from its own trunk."""
+def bioir_model(boltz: Any) -> Any:
+    """BioNeMo Inference Runtime's, with its defaults and the same weights."""
     from bionemo_ir.models.boltz2 import Boltz2, modeling
     from boltz.data import const
 
@@ -63,35 +67,53 @@ def bioir_sampler(boltz: Any, arguments: Mapping[str, Any]) -> tuple[Any, dict[s
     for head in ("confidence_module.confidence_heads.to_pae", "confidence_module.confidence_heads.to_pde"):
         joint = weights.pop(f"{head}_logits.weight")
         weights |= {f"{head}_{kind}_logits.weight": joint for kind in ("intra", "inter")}
-    config = Boltz2.get_pretrained_config("boltz-2")
+    config = Boltz2.get_pretrained_config("boltz-2").model_copy(deep=True)
+    config.trunk.pairformer.num_blocks = config.trunk.msa_module.msa_blocks = 1
     config.trunk.use_templates_v2, config.fix_sym_check, config.confidence_module.fix_sym_check = True, False, False
     with own_random_state(boltz.device), mock.patch.object(modeling, "load_weights_from_hubs", return_value=weights):
-        model = Boltz2(config=config).cuda().eval()
+        return Boltz2(config=config).cuda().eval()
+
+
+def bioir_arguments(model: Any, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of its sampler, from its own trunk."""
     feats = arguments["feats"]
     batch = feats | dict.fromkeys(("method_feature", "modified"), torch.zeros_like(feats["token_index"]))
     batch |= {"type_bonds": feats["token_bonds"][..., 0].long(), "frames_idx": feats["frames_idx"][:, None]}
     predict = partial(model, batch, recycling_steps=0, diffusion_samples=arguments["multiplicity"], sampling_seed=0)
-    return model.diffusion_sampler, _arguments_of(model.diffusion_sampler, "forward", predict)
+    return _arguments_of(model.diffusion_sampler, "forward", predict)
 
 
-def _contest(device: torch.device, *, sizes: Mapping[str, Any], tokens: int, samples: int, steps: int) -> Contest:
-    model, short = random_model(sizes, device), min(steps, 10)
-    arguments, sampler = sampler_arguments(model, tokens, samples), model.structure_module
-    expected = sampled(sampler.sample, arguments, short)
+class _Models:
+    """Each is built once for all cases."""
+
+    def __init__(self, sizes: Mapping[str, Any]) -> None:
+        self.boltz = cache(partial(random_model, sizes))
+        self.bioir = cache(lambda device: bioir_model(self.boltz(device)))
+        self.patched = cache(self._patched)
+
+    def _patched(self, device: torch.device, precision: str | None) -> Any:
+        trinorm.patch(own := copy.deepcopy(self.boltz(device).structure_module), precision=precision)
+        return own
+
+
+def _contest(device: torch.device, *, models: _Models, tokens: int, samples: int, steps: int) -> Contest:
+    model, short = models.boltz(device), min(steps, 10)
+    arguments, unpatched = sampler_arguments(model, tokens, samples), model.structure_module.sample
+    expected = sampled(unpatched, arguments, short)
 
     def runs(sample: Any, arguments: Mapping[str, Any]) -> WithShortRun:
         return WithShortRun(partial(sampled, sample, arguments, short), partial(sampled, sample, arguments, steps))
 
-    def patched(**options: Any) -> WithShortRun:
-        trinorm.patch(own := copy.deepcopy(sampler), **options)
+    def patched(precision: str | None = None) -> WithShortRun:
+        own = runs(models.patched(device, precision).sample, arguments)
         # A loop is proved for its number of steps.
-        sampled(own.sample, arguments, steps)
-        return runs(own.sample, arguments)
+        own.call()
+        return own
 
     def bioir() -> WithShortRun:
         """Its random numbers are its own, so only the size of its structures can be compared."""
-        own = runs(*bioir_sampler(model, arguments))
-        own.call()
+        own = runs(models.bioir(device).diffusion_sampler, bioir_arguments(models.bioir(device), arguments))
+        own.short()
         return own._replace(short=lambda: own.short().float().std(1).norm())
 
     def errors(result: Tensor) -> dict[str, float]:
@@ -99,20 +121,17 @@ def _contest(device: torch.device, *, sizes: Mapping[str, Any], tokens: int, sam
             return {"coordinates": relative_error(result, expected)}
         return {"radius": relative_error(result, expected.std(1).norm())}
 
-    contenders: dict[str, Any] = {
-        "trinorm": patched,
-        "trinorm bfloat16": partial(patched, precision="bfloat16"),
-        "BioIR": bioir,
-        "eager": partial(runs, sampler.sample, arguments),
-    }
+    contenders: dict[str, Any] = {"trinorm bfloat16": partial(patched, "bfloat16"), "trinorm": patched, "BioIR": bioir}
+    if tokens * samples <= _MOST_EAGER_ROWS:
+        contenders["eager"] = partial(runs, unpatched, arguments)
     return Contest(contenders, errors, tolerance=0.1)
 
 
 def _cases(scale: Scale) -> Iterator[Case]:
-    sizes, steps = (TINY, 2) if scale == "tiny" else (FULL, 200)
-    shapes = {"full": ((384, 1), (1024, 1), (384, 5), (1024, 5)), "quick": ((384, 1),), "tiny": ((3, 1),)}[scale]
-    for tokens, samples in shapes:
-        build = partial(_contest, sizes=sizes, tokens=tokens, samples=samples, steps=steps)
+    models, steps = (_Models(TINY), 2) if scale == "tiny" else (_Models(_SHALLOW_TRUNK), 200)
+    full = (384, 1), (1024, 1), (384, 5), (1024, 5), (601, 3)
+    for tokens, samples in {"full": full, "quick": full[:1], "tiny": ((3, 1),)}[scale]:
+        build = partial(_contest, models=models, tokens=tokens, samples=samples, steps=steps)
         yield Case(f"{tokens} tokens" + f", {samples} samples" * (samples > 1), build, clocks=("wall",))
 
 

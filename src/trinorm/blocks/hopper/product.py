@@ -160,6 +160,8 @@ def wait_for_all_but(RUNNING: gl.constexpr, totals):
     done = warpgroup_mma_wait(RUNNING, deps=totals)
     if len(totals) == 1:
         result = (done,)
+    elif len(totals) == 2:
+        result = (done[0], done[1])
     else:
         result = (done[0], done[1], done[2])
     return result

@@ -10,6 +10,5 @@ read and write the caller's tensors through *views*, and pass *operands* to each
 | `addend + factor * value(z) * activation(gate(z))` | `gated.gated` | `gated_backward.gated_backward` |
 | `factor * map(LayerNorm(x))`, channels first, for a large product | `normed_maps.NormedMaps.apply` | its `backward` |
 
-A product's tile cannot be written as a split operand, which needs whole rows. So layers that split their operands, or
-have too few rows for such tiles, store plain sums with `project`, and have `gate` and `adaptive_norm` between those.
+Layers that split their operands, or have few rows, take the products of `project`, with `adaptive_norm` between them.
 """

@@ -12,6 +12,7 @@ from trinorm.blocks.rows.operands import Operand, by_whole_rows, depth_of, load_
 from trinorm.blocks.rows.rows import PAIRS_MULTIPLE, Rows, find_rows
 from trinorm.blocks.rows.views import UNSPECIALIZED, View, factor_settings, read, times_factor, write
 from trinorm.blocks.triton.norm import standardize
+from trinorm.blocks.triton.overlap import follow, overlapping
 from trinorm.runtime.device import DeviceFacts
 from trinorm.tuning.store import configure
 from trinorm.tuning.tunable import Tunable
@@ -20,7 +21,7 @@ from trinorm.tuning.tunable import Tunable
 class Norm(NamedTuple):
     """Its vectors are dense, and have any floating dtype."""
 
-    weight: Tensor
+    weight: Tensor | None
     bias: Tensor | None
     eps: float
 
@@ -49,31 +50,22 @@ _OF_PAIRS = Tunable("triangle.normalize", Key, candidates)
 
 
 def normalize(rows: Rows, source: View, norm: Norm, result: Operand | View) -> None:
-    _launch(rows, [source], result, weights=[norm.weight], bias=norm.bias, eps=norm.eps)
-
-
-def normalize_severally(rows: Rows, source: View, weights: Sequence[Tensor], eps: float, result: Operand) -> None:
-    """The result has a matrix for each weight, and then one for the source as it is."""
-    _launch(rows, [source], result, weights=weights, eps=eps, converts=True)
+    _launch(rows, [source], result, norm, None)
 
 
 def convert(rows: Rows, sources: Sequence[View], result: Operand | View, factor: Tensor | None = None) -> None:
     """The result has a matrix for each source. Those have the same dtype, width and strides."""
-    _launch(rows, sources, result, factor=factor, converts=True)
+    _launch(rows, sources, result, None, factor)
 
 
 def _launch(
     rows: Rows,
     sources: Sequence[View],
     result: Operand | View,
-    *,
-    weights: Sequence[Tensor] = (),
-    bias: Tensor | None = None,
-    eps: float = 0.0,
-    factor: Tensor | None = None,
-    converts: bool = False,
+    norm: Norm | None,
+    factor: Tensor | None,
 ) -> None:
-    plan, source = rows.plan, sources[0]
+    plan, source, (weight, bias, eps) = rows.plan, sources[0], norm or (None, None, 0.0)
     depth = result.width if isinstance(result, View) else depth_of(result)
     programs, tiling = by_whole_rows(rows, depth)
     if rows.pair_sizes:
@@ -82,7 +74,7 @@ def _launch(
     plan.launch(
         operand_kernel,
         (programs, len(sources)),
-        *(tuple(each.tensor for each in sources), tuple(map(plan.dense, weights)) or None, plan.dense(bias), factor),
+        *(tuple(each.tensor for each in sources), plan.dense(weight), plan.dense(bias), factor),
         *((result.tensor, None) if isinstance(result, View) else pointers(result)),
         **rows.settings(),
         **factor_settings(factor),
@@ -92,17 +84,18 @@ def _launch(
         eps=eps,
         WIDTH=source.width,
         DEPTH=depth,
-        CONVERTS=converts,
+        NORMALIZES=norm is not None,
         **tiling,
+        **overlapping(plan.facts),
     )
 
 
 @triton.jit(do_not_specialize=UNSPECIALIZED)
 def operand_kernel(
-    Sources, Weights, Bias, Factor, Parts, Units, extent, rows, columns, length,
+    Sources, Weight, Bias, Factor, Parts, Units, extent, rows, columns, length,
     strides, result_strides, factor_batch, factor_row, factor_column, eps,
-    WIDTH: tl.constexpr, DEPTH: tl.constexpr, FACTOR_STEP: tl.constexpr, CONVERTS: tl.constexpr,
-    PRECISION: tl.constexpr, SPAN: tl.constexpr, BLOCK: tl.constexpr,
+    WIDTH: tl.constexpr, DEPTH: tl.constexpr, FACTOR_STEP: tl.constexpr, NORMALIZES: tl.constexpr,
+    PRECISION: tl.constexpr, SPAN: tl.constexpr, BLOCK: tl.constexpr, OVERLAPS: tl.constexpr,
 ):  # fmt: skip
     tile, channel = find_rows(tl.program_id(0).to(tl.int64) * BLOCK, extent, rows, columns, BLOCK), tl.arange(0, SPAN)
     Source, row = Sources[0], tile[2]
@@ -111,22 +104,15 @@ def operand_kernel(
             Source = Sources[index]
     if len(Sources) > 1:
         row += tl.program_id(1) * length
+    follow(OVERLAPS)
     values = read(Source, strides, tile, channel, WIDTH)
-    if Weights is not None:
+    if NORMALIZES:
         # With eps = 0, the padding would become NaN.
-        x_hat, _ = standardize(values, tl.where(tile[0], eps, 1.0), WIDTH)
-        for index in tl.static_range(len(Weights)):
-            normalized = x_hat * load_vector(Weights[index], channel, WIDTH) + load_vector(Bias, channel, WIDTH)
-            if result_strides is None:
-                store_operand(Parts, Units, row, channel, normalized, DEPTH, PRECISION)
-            else:
-                write(Parts, result_strides, tile, channel, normalized, WIDTH, True, PRECISION)
-            row += length
-    if CONVERTS:
-        values = times_factor(
-            values, Factor, (factor_batch, factor_row, factor_column), tile, channel, FACTOR_STEP, WIDTH
-        )
-        if result_strides is None:
-            store_operand(Parts, Units, row, channel, values, DEPTH, PRECISION)
-        else:
-            write(Parts, result_strides, tile, channel, values, WIDTH, True, PRECISION)
+        values, _ = standardize(values, tl.where(tile[0], eps, 1.0), WIDTH)
+        if Weight is not None:
+            values = values * load_vector(Weight, channel, WIDTH) + load_vector(Bias, channel, WIDTH)
+    values = times_factor(values, Factor, (factor_batch, factor_row, factor_column), tile, channel, FACTOR_STEP, WIDTH)
+    if result_strides is None:
+        store_operand(Parts, Units, row, channel, values, DEPTH, PRECISION)
+    else:
+        write(Parts, result_strides, tile, channel, values, WIDTH, True, PRECISION)

@@ -75,7 +75,7 @@ class NormedMaps:
         self, plan: Plan, arithmetic: str, given: Tensors, norm: str, layers: Sequence[str], eps: float
     ) -> None:
         self.norm = Norm(plan.dense(given[f"{norm}_weight"]), plan.dense(given[f"{norm}_bias"]), eps)
-        self.depth = padded(len(self.norm.weight))
+        self.depth = padded(len(given[f"{norm}_weight"]))
         self.is_narrow = self.depth * operand_dtype(arithmetic).itemsize <= _NARROW_BYTES
         self._name, self._weights = norm, {layer: given[f"{layer}_weight"] for layer in layers}
         self._stacked: Tensor | None = None

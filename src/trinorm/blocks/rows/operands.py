@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from trinorm.blocks.rows.rows import MATRIX_MULTIPLE, Rows
+from trinorm.blocks.triton.halves import count_parts, parts_of, scale_of
 from trinorm.blocks.triton.linear import to_operand
 from trinorm.blocks.triton.tiles import load_channels
 from trinorm.runtime.sizes import next_power_of_two, round_up
@@ -21,29 +22,29 @@ _WIDEST = 16384
 
 
 class Split(NamedTuple):
-    """An operand for exact fp32 arithmetic. Each row is scaled by a power of two, and split into two fp16 parts.
+    """An operand for fp32. Each row is scaled by a power of two, and split into two fp16 parts, or one for TF32.
 
-    Three products of such parts are as exact as one in fp32, at twice the rate of TF32's. A row keeps 22 bits of each
-    entry down to 2⁻¹⁷ of its largest, and an absolute 2⁻³⁹ of that below.
+    Products of such parts run at twice the rate of TF32's. With two, a row keeps 22 bits of each entry down to 2⁻¹⁷
+    of its largest, and an absolute 2⁻³⁹ of that below.
     """
 
-    parts: Tensor  # [row, 2 * channel]: the high parts, then the low ones
-    units: Tensor  # [row]: what their sum is to be multiplied by
+    parts: Tensor  # [row, part, channel]
+    units: Tensor  # what their sum is to be multiplied by: [row], or [block of 64 channels, row]
 
 
 Operand = Tensor | Split
 
 
-def new_operand(rows: Rows, width: int, matrices: int = 1) -> Operand:
-    """Several matrices lie one below the other."""
+def new_operand(rows: Rows, width: int, matrices: int = 1, *, in_blocks: bool = False) -> Operand:
+    """Several matrices lie one below the other. A step that holds no whole rows scales them `in_blocks`."""
     length, depth = matrices * rows.length, round_up(width, CHANNELS_MULTIPLE)
-    if rows.splits:
-        return Split(rows.plan.new((length, 2 * depth), torch.float16), rows.plan.new((length,), torch.float32))
-    return rows.plan.new((length, depth), rows.dtype)
+    if not rows.splits:
+        return rows.plan.new((length, depth), rows.dtype)
+    units = rows.plan.new((depth // CHANNELS_MULTIPLE, length) if in_blocks else (length,), torch.float32)
+    return Split(rows.plan.new((length, count_parts(rows.arithmetic, rows.plan.facts), depth), torch.float16), units)
 
 
-def matrix_of(rows: Rows, operand: Operand, index: int) -> Operand:
-    own = slice(index * rows.length, (index + 1) * rows.length)
+def rows_of(operand: Operand, own: slice) -> Operand:
     return Split(operand.parts[own], operand.units[own]) if isinstance(operand, Split) else operand[own]
 
 
@@ -52,7 +53,7 @@ def pointers(operand: Operand) -> tuple[Tensor, Tensor | None]:
 
 
 def depth_of(operand: Operand) -> int:
-    return operand.parts.shape[1] // 2 if isinstance(operand, Split) else operand.shape[1]
+    return pointers(operand)[0].shape[-1]
 
 
 def span_of(rows: Rows, width: int) -> int:
@@ -92,18 +93,17 @@ def load_vector(Vector, channel, WIDTH: tl.constexpr):
 
 
 @triton.jit
-def store_operand(Parts, Units, row, channel, values, DEPTH: tl.constexpr, PRECISION: tl.constexpr):
-    """Whole rows, which are zero past their width."""
-    mask = (channel < DEPTH)[None, :]
+def store_operand(Parts, Units, row, channel, values, depth, PRECISION: tl.constexpr, inside=None):
+    """Channels that share a unit, and are zero past the rows' width."""
+    mask = (channel < depth)[None, :]
+    if inside is not None:
+        mask &= inside[:, None]
     if Units is None:
         rounded = to_operand(values, Parts.dtype.element_ty, PRECISION)
-        tl.store(Parts + row[:, None] * DEPTH + channel[None, :], rounded, mask)
+        tl.store(Parts + row[:, None] * depth + channel[None, :], rounded, mask)
     else:
-        # The largest entry goes to between 2¹⁴ and 2¹⁵.
-        exponent = tl.maximum(tl.max(values.to(tl.int32, bitcast=True) & 0x7F800000, 1) >> 23, 15) - 14
-        tl.store(Units + row, (exponent << 23).to(tl.float32, bitcast=True))
-        values *= ((254 - exponent) << 23).to(tl.float32, bitcast=True)[:, None]
-        high = values.to(tl.float16)
-        Parts += row[:, None] * (2 * DEPTH) + channel[None, :]
-        tl.store(Parts, high, mask)
-        tl.store(Parts + DEPTH, (values - high.to(tl.float32)).to(tl.float16), mask)
+        factor, unit = scale_of(values, 1)
+        tl.store(Units + row, unit, inside)
+        parts = parts_of(values * factor[:, None], 1 if PRECISION == "tf32" else 2)
+        for part in tl.static_range(len(parts)):
+            tl.store(Parts + (row[:, None] * len(parts) + part) * depth + channel[None, :], parts[part], mask)

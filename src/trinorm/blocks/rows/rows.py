@@ -41,7 +41,7 @@ class Rows:
 
     @classmethod
     def of_matrix(cls, plan: Plan, arithmetic: str, count: int, *, may_split: bool = False) -> "Rows":
-        splits = may_split and arithmetic == "ieee"
+        splits = may_split and operand_dtype(arithmetic) == torch.float32
         return cls(plan, arithmetic, count, 0, round_up(count, MATRIX_MULTIPLE), splits=splits)
 
     @classmethod

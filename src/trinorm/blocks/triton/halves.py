@@ -3,6 +3,18 @@
 import triton
 import triton.language as tl
 
+from trinorm.blocks.triton.linear import dot_precision
+from trinorm.blocks.triton.softmax import exponential
+from trinorm.runtime.device import DeviceFacts
+
+# A softmax's weights are at most one. Times this, they keep their bits in fp16.
+GAIN = tl.constexpr(2.0**15)
+
+
+def count_parts(arithmetic: str, facts: DeviceFacts) -> int:
+    """For "tf32" or "ieee"."""
+    return 1 if dot_precision(arithmetic, facts) == "tf32" else 2
+
 
 @triton.jit
 def scale_of(values, AXIS: tl.constexpr):
@@ -26,3 +38,13 @@ def product_of_parts(left, right):
     if len(left) == 2:
         small = tl.dot(left[1], right[0], tl.dot(left[0], right[1]))
     return tl.dot(left[0], right[0], small)
+
+
+@triton.jit
+def add_keys_in_parts(softmax, logits, values, unit):
+    """As `softmax.add_keys`."""
+    out, total, top = softmax
+    higher = tl.maximum(top, tl.max(logits, 1))
+    shrink, weights = exponential(top - higher), exponential(logits - higher[:, None]) * GAIN
+    out = out * shrink[:, None] + product_of_parts(parts_of(weights, len(values)), values) * unit
+    return out, total * shrink + tl.sum(weights, 1), higher

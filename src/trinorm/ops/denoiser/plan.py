@@ -2,17 +2,15 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from trinorm.blocks.rows.adaptive_norm import Condition, adaptive_norm
-from trinorm.blocks.rows.gate import gate
-from trinorm.blocks.rows.norm import Norm, convert, normalize, normalize_severally
-from trinorm.blocks.rows.operands import Operand, new_operand, pointers
-from trinorm.blocks.rows.project import joined, project, project_into
+from trinorm.blocks.rows.adaptive_norm import Condition
+from trinorm.blocks.rows.norm import Norm, convert, normalize
+from trinorm.blocks.rows.operands import Operand, new_operand
+from trinorm.blocks.rows.project import joined, project, project_into, project_swiglu
 from trinorm.blocks.rows.rows import Rows
 from trinorm.blocks.rows.views import matrix
 from trinorm.ops.denoiser.reference import Options
@@ -20,15 +18,16 @@ from trinorm.ops.denoiser.triton.ends import add_noise_level, add_positions, pos
 from trinorm.ops.denoiser.triton.tokens import pool, spread
 from trinorm.ops.denoiser.triton.windows import attend_in_windows
 from trinorm.ops.denoiser.weights import heads_of, key_condition, layers_in
-from trinorm.ops.diffusion_transformer.plan import Layer, transform
+from trinorm.ops.diffusion_transformer.plan import Layer, conditions_of, transform
 from trinorm.ops.diffusion_transformer.weights import LayerWeights
 from trinorm.ops.pair_bias_attention.plan import attend_to_all, attended, laid_out_bias
+from trinorm.ops.pair_bias_attention.weights import AttentionWeights
 from trinorm.ops.portable import require_kernels
 from trinorm.runtime.plan.record import Plan, Tensors
 
 
 def forward(plan: Plan, given: Tensors, results: Tensors, options: Options) -> None:
-    require_kernels(plan, given)
+    require_kernels(plan, given, on_hopper=True)
     x, steps = plan.dense(given["x"]), _Steps(plan, given, options)
     with plan.once():
         fixed = {name: plan.dense(given[name]) for name in ("atoms", "atom_condition", "atom_tokens")}
@@ -41,13 +40,14 @@ def forward(plan: Plan, given: Tensors, results: Tensors, options: Options) -> N
     s = add_noise_level(plan, given, options.eps)
     for layer in layers_in(given, "conditioning"):
         s = steps.after_transition(s, layer)
-    q = steps.transformed(add_positions(plan, fixed["atoms"], x, given), "encoder", encoder, over_atoms)
+    steps.transform(q := add_positions(plan, fixed["atoms"], x, given), "encoder", encoder, over_atoms)
     a = pool(plan, steps.for_tokens(q), fixed["atom_tokens"], steps.mapped(s, "single"), options.count_eps)
-    a = steps.transformed(a, "transformer", steps.conditions(s, "transformer"), over_tokens)
+    steps.transform(a, "transformer", steps.conditions(s, "transformer"), over_tokens)
     if options.keeps_tokens:
         plan.call(Tensor.copy_, results["tokens"], a)
     q = spread(plan, steps.mapped(a, "spread"), fixed["atom_tokens"], q)
-    position_updates(plan, steps.transformed(q, "decoder", decoder, over_atoms), given, options.eps, results["y"])
+    steps.transform(q, "decoder", decoder, over_atoms)
+    position_updates(plan, q, given, options.eps, results["y"])
 
 
 class _Steps:
@@ -58,8 +58,8 @@ class _Steps:
 
     def after_transition(self, s: Tensor, layer: Tensors) -> Tensor:
         rows, z = self._normalized(s, layer["norm_weight"], layer["norm_bias"])
-        factors = project(rows, z, joined(rows, [layer["activated_weight"], layer["up_weight"]]))
-        hidden, result = gate(rows, *factors, activation="silu"), self.plan.new(s.shape, torch.float32)
+        hidden = project_swiglu(rows, z, joined(rows, [layer["activated_weight"], layer["up_weight"]]))
+        result = self.plan.new(s.shape, torch.float32)
         project_into(rows, hidden, joined(rows, [layer["down_weight"]]), result, addend=s)
         return result
 
@@ -77,47 +77,30 @@ class _Steps:
         return project(rows, z, joined(rows, [self.given["pool_weight"]]))[0].unflatten(0, q.shape[:-1])
 
     def conditions(self, s: Tensor, group: str) -> list[Sequence[Condition]]:
-        """For all layers and samples, from one product. The norms' weights go into the maps that follow them."""
-        plan, rows, by_layer = self.plan, self._rows(s), []
+        """Each layer's, for all samples."""
+        by_layer = []
         for layer in layers_in(self.given, group):
             first, _, second, _ = LayerWeights.among(layer)
-            by_layer.append([half for half in (first, second, key_condition(layer)) if half])
-        halves = [half for each in by_layer for half in each]
-        with plan.once():
-            plan.call(lambda vector: vector.fill_(1), ones := plan.new(s.shape[-1:], torch.float32))
-        operand = new_operand(rows, s.shape[-1], matrices=3)
-        normalize_severally(rows, matrix(s.flatten(0, -2)), [ones, ones], self.options.eps, operand)
-        maps = [getattr(half, f"{name}_weight") for name in ("scale", "shift", "opening") for half in halves]
-        norms = [half.condition_weight for half in halves]
-        projections = project(rows, operand, joined(rows, maps, [*norms, *norms, *[None] * len(halves)]))
-        conditions = []
-        for index, half in enumerate(halves):
-            (scale, shift, opening), sharing = projections[index :: len(halves)], (s.shape[1], self.given["x"].shape[1])
-            conditions.append(Condition(scale, half.scale_bias, shift, opening, half.opening_bias, *sharing))
+            by_layer.append([half for half in (first, key_condition(layer), second) if half])
+        halves, sharing = [half for each in by_layer for half in each], (s.shape[1], self.given["x"].shape[1])
+        conditions = conditions_of(self._rows(s), matrix(s.flatten(0, -2)), halves, self.options.eps, *sharing)
         return [[conditions.pop(0) for _ in each] for each in by_layer]
 
-    def transformed(
+    def transform(
         self, x: Tensor, group: str, conditions: Sequence[Sequence[Condition]], core: Callable[..., None]
-    ) -> Tensor:
-        rows, result, layers = self._rows(x), self.plan.new(x.shape, torch.float32), []
-        for layer, halves in zip(layers_in(self.given, group), conditions, strict=True):
+    ) -> None:
+        """In place."""
+        rows, layers = self._rows(x), []
+
+        def attend(weights: AttentionWeights, core: Any, z: Operand, keys: Operand | None = None) -> Operand:
+            return attended(rows, weights, core, z, None if keys is None else (rows, keys))
+
+        for layer, own in zip(layers_in(self.given, group), conditions, strict=True):
             weights = LayerWeights.among(layer)
             bias = laid_out_bias(rows, layer["pair"].unsqueeze(1), weights.attention, self.options.eps)
-            attend = functools.partial(core, bias, heads_of(layer), rows.arithmetic)
-            layers.append(Layer(weights, halves[:2], functools.partial(self._attended, rows, weights, halves, attend)))
-        transform(rows, x.flatten(0, -2), layers, None, self.options.eps, result)
-        return result
-
-    def _attended(
-        self, rows: Rows, weights: LayerWeights, halves: Sequence[Condition], core: Any, z: Operand, x: Tensor
-    ) -> Operand:
-        if len(halves) == 2:
-            return attended(rows, weights.attention, core, z)
-        if self.options.chains_keys:
-            # The keys' norm reads the first one before that is rounded or split.
-            exact = adaptive_norm(replace(rows, arithmetic="ieee", splits=False), x, halves[0], self.options.eps)
-            x = pointers(exact)[0][:, : x.shape[1]]
-        return attended(rows, weights.attention, core, z, (rows, adaptive_norm(rows, x, halves[2], self.options.eps)))
+            biased = functools.partial(core, bias, heads_of(layer), rows.arithmetic)
+            layers.append(Layer(weights, own, functools.partial(attend, weights.attention, biased)))
+        transform(rows, x, layers, None, self.options.eps, x, self.options.chains_keys)
 
     def _rows(self, x: Tensor) -> Rows:
         return Rows.of_matrix(self.plan, self.options.arithmetic, x.shape[:-1].numel(), may_split=True)

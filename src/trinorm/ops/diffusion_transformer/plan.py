@@ -1,4 +1,4 @@
-"""The steps of layers. Their products store plain sums, and kernels that hold whole rows do all between them."""
+"""The steps of layers. A kernel that holds whole rows adds each half's update, and normalizes for the next half."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -7,13 +7,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from trinorm.blocks.rows.adaptive_norm import Condition, Update, adaptive_norm, add_update
-from trinorm.blocks.rows.gate import gate
-from trinorm.blocks.rows.norm import normalize_severally
+from trinorm.blocks.rows.adaptive_norm import Condition, Update, adaptive_norm
+from trinorm.blocks.rows.norm import Norm, convert, normalize
 from trinorm.blocks.rows.operands import Operand, new_operand
-from trinorm.blocks.rows.project import joined, project, project_in_shares
+from trinorm.blocks.rows.project import joined, project, project_in_shares, project_swiglu
 from trinorm.blocks.rows.rows import Rows
-from trinorm.ops.diffusion_transformer.weights import LayerWeights
+from trinorm.blocks.rows.views import View
+from trinorm.ops.diffusion_transformer.weights import ConditionWeights, LayerWeights
 from trinorm.ops.pair_bias_attention.plan import as_rows, attention_in
 from trinorm.ops.pair_bias_attention.reference import Context, Options
 from trinorm.ops.portable import require_kernels
@@ -22,56 +22,57 @@ from trinorm.runtime.plan.record import Plan, Tensors
 
 class Layer(NamedTuple):
     weights: LayerWeights
-    conditions: Sequence[Condition]  # each half's
-    # From the first adaptive norm and its input, to what attention's last map reads.
-    attend: Callable[[Operand, Tensor], Operand]
+    conditions: Sequence[Condition]  # the queries', any of the keys' own, and the transition's
+    attend: Callable[..., Operand]  # from the norms before it, to what attention's last map reads
 
 
 def forward(plan: Plan, given: Tensors, results: Tensors, options: Options) -> None:
     require_kernels(plan, given)
     plan.graph_owner = given["query_weight"]
     sizes, weights, (rows, x) = given["x"].shape[:-1], LayerWeights.among(given), as_rows(plan, given["x"], options)
-    conditions = _conditions(plan, given["condition"], sizes, weights, options)
+    condition, run, repeats = _shared(given["condition"], sizes)
+    halves = weights.attention_condition, weights.transition_condition
+    conditions = conditions_of(*as_rows(plan, condition, options), halves, options.eps, run, repeats)
     attend = attention_in(rows, sizes[:-1], Context.among(given), weights.attention, options)
     mask = None if given["update_mask"] is None else given["update_mask"].expand(sizes)
-    layer = Layer(weights, conditions, lambda z, x: attend(z))
-    transform(rows, x.tensor, [layer], mask, options.eps, results["y"])
+    transform(rows, x.tensor, [Layer(weights, conditions, attend)], mask, options.eps, results["y"])
 
 
-def transform(rows: Rows, x: Tensor, layers: Sequence[Layer], mask: Tensor | None, eps: float, result: Tensor) -> None:
-    """Each half's update is added by the launch that normalizes for the next. `mask` is the transitions' updates'."""
-    update = None
-    for weights, (first, second), attend in layers:
-        z, x = adaptive_norm(rows, x, first, eps, after=update), update.target if update else x
-        shares = project_in_shares(rows, attend(z, x), joined(rows, [weights.attention.out_weight]))
-        update = Update(shares, first, None, rows.plan.new(x.shape, torch.float32))
-
-        z, x = adaptive_norm(rows, x, second, eps, after=update), update.target
-        hidden = gate(rows, *project(rows, z, joined(rows, weights.transition.factors)), activation="silu")
+def transform(
+    rows: Rows, x: Tensor, layers: Sequence[Layer], mask: Tensor | None, eps: float, y: Tensor, chains: bool = False
+) -> None:
+    """`mask` is the transitions' updates'. `y` may be `x`. If it `chains`, the keys' norm reads the queries'."""
+    total, update = y if y.dtype == torch.float32 else rows.plan.new(x.shape, torch.float32), None
+    for weights, (*first, second), attend in layers:
+        attended = attend(*adaptive_norm(rows, x, first, eps, update, chains=chains))
+        shares = project_in_shares(rows, attended, joined(rows, [weights.attention.out_weight]))
+        (z,), x = adaptive_norm(rows, x, [second], eps, Update(shares, first[0], None, total)), total
+        hidden = project_swiglu(rows, z, joined(rows, weights.transition.factors))
         shares = project_in_shares(rows, hidden, joined(rows, [weights.transition.down_weight]))
-        target = result if weights is layers[-1].weights else rows.plan.new(x.shape, torch.float32)
-        update = Update(shares, second, mask, target)
+        update = Update(shares, second, mask, total)
     assert update is not None
-    add_update(rows, x, update)
+    adaptive_norm(rows, x, [], eps, update._replace(target=y))
 
 
-def _conditions(
-    plan: Plan, condition: Tensor, sizes: torch.Size, weights: LayerWeights, options: Options
+def conditions_of(
+    rows: Rows, s: View, halves: Sequence[ConditionWeights], eps: float, run: int, repeats: int
 ) -> list[Condition]:
-    """Each half's. Samples that share a condition share its projections, if they are neighbouring dimensions."""
+    """For any number of layers, from two products. The norms' weights go into the maps that follow them."""
+    normalize(rows, s, Norm(None, None, eps), standardized := new_operand(rows, s.width))
+    maps = [weight for half in halves for weight in (half.scale_weight, half.shift_weight)]
+    adapting = project(rows, standardized, joined(rows, maps, [half.condition_weight for half in halves]))
+    convert(rows, [s], plain := new_operand(rows, s.width))
+    openings = project(rows, plain, joined(rows, [half.opening_weight for half in halves]))
+    return [
+        Condition(scale, half.scale_bias, shift, opening, half.opening_bias, run, repeats)
+        for half, scale, shift, opening in zip(halves, adapting[::2], adapting[1::2], openings, strict=True)
+    ]
+
+
+def _shared(condition: Tensor, sizes: torch.Size) -> tuple[Tensor, int, int]:
+    """With its `run` and `repeats`. Samples share a condition's projections, if they are neighbouring dimensions."""
     condition = condition[(None,) * (len(sizes) + 1 - condition.dim())]
     shared = [axis for axis, size in enumerate(sizes) if condition.shape[axis] != size]
     if shared and condition.shape[shared[0] : shared[-1]].numel() > 1:
         condition, shared = condition.expand(*sizes, -1), []
-    run, repeats = sizes[shared[-1] + 1 if shared else 0 :].numel(), math.prod(sizes[axis] for axis in shared)
-
-    halves, (rows, s) = (weights.attention_condition, weights.transition_condition), as_rows(plan, condition, options)
-    operand = new_operand(rows, s.width, matrices=3)
-    normalize_severally(rows, s, [half.condition_weight for half in halves], options.eps, operand)
-    maps = [weight for half in halves for weight in (half.scale_weight, half.shift_weight)]
-    projections = project(rows, operand, joined(rows, maps + [half.opening_weight for half in halves]))
-    scales, shifts, openings = projections[0:4:2], projections[1:4:2], projections[4:]
-    return [
-        Condition(scale, half.scale_bias, shift, opening, half.opening_bias, run, repeats)
-        for half, scale, shift, opening in zip(halves, scales, shifts, openings, strict=True)
-    ]
+    return condition, sizes[shared[-1] + 1 if shared else 0 :].numel(), math.prod(sizes[axis] for axis in shared)

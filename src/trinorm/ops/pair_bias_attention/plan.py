@@ -3,9 +3,9 @@
 import functools
 from collections.abc import Callable, Sequence
 
+import torch
 from torch import Tensor
 
-from trinorm.blocks.rows.gate import gate
 from trinorm.blocks.rows.norm import Norm, convert, normalize
 from trinorm.blocks.rows.operands import Operand, new_operand
 from trinorm.blocks.rows.pair_bias import pair_bias
@@ -14,7 +14,8 @@ from trinorm.blocks.rows.rows import Rows
 from trinorm.blocks.rows.views import View, matrix
 from trinorm.ops.attention.plan import Lines
 from trinorm.ops.attention.problem import Problem
-from trinorm.ops.attention.steps import attend
+from trinorm.ops.attention.triton.forward import forward as attend_portably
+from trinorm.ops.attention.triton.halves import attend_in_halves
 from trinorm.ops.attention.triton.mask import read_mask
 from trinorm.ops.pair_bias_attention.reference import Context, Options
 from trinorm.ops.pair_bias_attention.weights import AttentionWeights
@@ -67,27 +68,41 @@ def attended(
     z: Operand,
     keys: tuple[Rows, Operand] | None = None,
 ) -> Operand:
-    """The gated result of attention, before its last map. `core` takes q, k, v and its result, `[row, channel]`."""
+    """The gated result of attention, before its last map. `core` takes q, k, v, the gates and its result, as rows."""
     of_queries, of_keys = [weights.query_weight, weights.gate_weight], [weights.key_weight, weights.value_weight]
     if keys is None:
         q, gates, k, v = project(rows, z, joined(rows, of_queries + of_keys), weights.query_bias)
     else:
         q, gates = project(rows, z, joined(rows, of_queries), weights.query_bias)
         k, v = project(*keys, joined(rows, of_keys))
-    core(q, k, v, out := rows.plan.new(q.shape, q.dtype))
-    return gate(rows, gates, out)
+    result = new_operand(rows, q.shape[1])
+    if isinstance(result, Tensor) and result.shape[1] == q.shape[1]:
+        core(q, k, v, gates, result[: rows.count])
+    else:
+        core(q, k, v, gates, out := rows.plan.new(q.shape, q.dtype))
+        convert(rows, [matrix(out)], result)
+    return result
 
 
 def attend_to_all(
     plan: Plan, leading: Sequence[int], mask: Tensor | None, bias: Tensor, heads: int, arithmetic: str, *rows: Tensor
 ) -> None:
-    q, k, v, out = (each.view(*leading, -1, heads, each.shape[1] // heads).transpose(-3, -2) for each in rows)
+    q, k, v, gates, out = (each.view(*leading, -1, heads, each.shape[1] // heads).transpose(-3, -2) for each in rows)
     lines = Lines(plan, q, bias, wants_bias=False)
     shape = (*lines.sizes, k.shape[-2])
     with plan.once():
         keys = read_mask(plan, None if mask is None else lines.read(mask[..., None, None, :])[:, :, 0, 0], shape)
     problem = Problem(lines.read(q), lines.read(k), lines.read(v), lines.bias, keys, q.shape[-1] ** -0.5, arithmetic)
-    attend(plan, problem, written := lines.read(out), None)
+    written, gates = lines.read(out), lines.read(gates)
+    if plan.backend == "hopper" and q.itemsize == 2 and q.shape[-1] <= 64 and q.shape[-1] % 8 == 0:
+        # Older Tritons have no Gluon.
+        from trinorm.ops.pair_bias_attention.hopper.tokens import attend
+
+        attend(plan, problem, written, gates)
+    elif q.dtype == torch.float32:
+        attend_in_halves(plan, problem, written, gates)
+    else:
+        attend_portably(plan, problem, written, None, gates)
     if written.untyped_storage() is not out.untyped_storage():
         ordered = out.permute(lines.order)
         plan.call(Tensor.copy_, ordered, written.view(ordered.shape))

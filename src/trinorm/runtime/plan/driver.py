@@ -11,6 +11,8 @@ import torch
 
 _OUT_OF_MEMORY = 2
 _RELAXED = 2
+# The CUgraphEdgeData of a dependent launch: from the programmatic port, and of the programmatic type.
+EARLY_START = bytes([1, 0, 1, 0, 0, 0, 0, 0])
 
 
 class KernelNode(ctypes.Structure):

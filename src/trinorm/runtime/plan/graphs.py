@@ -48,9 +48,11 @@ class Graph:
         driver.check(cuda.cuGraphCreate(ctypes.byref(outline), 0))
         for index in indices:
             node, settings = ctypes.c_void_p(), self._settings(workspace.steps[index], workspace.addresses[index])
-            previous = ctypes.byref(self._nodes[-1][0]) if self._nodes else None
-            count = ctypes.c_size_t(bool(self._nodes))
-            driver.check(cuda.cuGraphAddKernelNode(ctypes.byref(node), outline, previous, count, settings))
+            driver.check(cuda.cuGraphAddKernelNode(ctypes.byref(node), outline, None, ctypes.c_size_t(0), settings))
+            if self._nodes:
+                ends = map(ctypes.byref, (self._nodes[-1][0], node))
+                kind = driver.EARLY_START if workspace.steps[index].settings.get("launch_pdl") else None
+                driver.check(cuda.cuGraphAddDependencies_v2(outline, *ends, kind, ctypes.c_size_t(1)))
             self._nodes.append((node, settings))
         driver.check(cuda.cuGraphInstantiateWithFlags(ctypes.byref(self._executable), outline, ctypes.c_uint64(0)))
         update = cuda.cuGraphExecKernelNodeSetParams

@@ -10,9 +10,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from trinorm.blocks.triton.halves import parts_of, product_of_parts, scale_of
+from trinorm.blocks.triton.halves import add_keys_in_parts, count_parts, parts_of, product_of_parts, scale_of
 from trinorm.blocks.triton.overlap import follow, overlapping
-from trinorm.blocks.triton.softmax import exponential, new_softmax, to_logits
+from trinorm.blocks.triton.softmax import new_softmax, to_logits
 from trinorm.ops.attention.problem import Problem
 from trinorm.ops.attention.triton.mean import averaged
 from trinorm.ops.attention.triton.tiles import (
@@ -24,6 +24,7 @@ from trinorm.ops.attention.triton.tiles import (
     filling,
     gated,
     layout_settings,
+    line_number,
     load_bias,
     load_tile,
     locate_line,
@@ -41,8 +42,6 @@ from trinorm.tuning.tunable import Tunable
 
 # The keys that share a scale.
 TILE = tl.constexpr(64)
-# Weights are at most one. Times this, they keep their bits in fp16.
-GAIN = tl.constexpr(2.0**15)
 
 
 @dataclass(frozen=True)
@@ -65,27 +64,39 @@ def candidates(key: Key, facts: DeviceFacts) -> list[Config]:
 TUNABLE = Tunable("attention.halves", Key, candidates)
 
 
-def attend_in_halves(plan: Plan, problem: Problem, out: Tensor, gate: Tensor | None) -> None:
-    """The result is multiplied by the sigmoid of a `gate`, which has q's strides."""
-    lines, (queries, head_size), tiles = out.shape[:3].numel(), out.shape[3:], ceil_div(problem.k.shape[3], TILE.value)
-    parts = 2 if problem.arithmetic == "ieee" else 1
-    config = filling(plan, problem, configure(plan, TUNABLE, Key(parts, problem.padded_head_size)))
-    shared = settings(plan, problem, config, out=out) | {"PARTS": parts}
-    halves = plan.new((lines, tiles * TILE.value, 2, parts, head_size), torch.float16)
+def in_halves(plan: Plan, problem: Problem) -> tuple[Tensor, Tensor]:
+    """k and v as `[2, batch, row, head, part, key, channel]`. Their units are `[line, tile, 2]`, by `locate_line`."""
+    (batch, rows, heads, keys, head_size), parts = problem.k.shape, count_parts(problem.arithmetic, plan.facts)
+    lines, tiles = batch * rows * heads, ceil_div(keys, TILE.value)
+    halves = plan.new((2, batch, rows, heads, parts, tiles * TILE.value, head_size), torch.float16)
     units = plan.new((lines, tiles, 2), torch.float32)
     plan.launch(
         halve_kernel,
         (lines * tiles,),
-        *(problem.k, problem.v, problem.keys.bias, halves, units),
-        **{name: shared[name] for name in ("rows", "heads", "keys", "padded_keys", "D", "PADDED_D", "PARTS")},
+        *(problem.k, problem.v, problem.keys.bias, *halves, units),
+        rows=rows,
+        heads=heads,
+        keys=keys,
+        padded_keys=problem.keys.bias.shape[2],
+        D=head_size,
+        PADDED_D=problem.padded_head_size,
+        PARTS=parts,
         **layout_settings(k=problem.k, v=problem.v),
         **overlapping(plan.facts),
     )
+    return halves, units
+
+
+def attend_in_halves(plan: Plan, problem: Problem, out: Tensor, gate: Tensor | None) -> None:
+    """The result is multiplied by the sigmoid of a `gate`, which has q's strides."""
+    halves, units = in_halves(plan, problem)
+    config = filling(plan, problem, configure(plan, TUNABLE, Key(halves.shape[4], problem.padded_head_size)))
+    shared = settings(plan, problem, config, out=out) | {"PARTS": halves.shape[4]}
     del shared["k_strides"], shared["PRECISION"]
     plan.launch(
         halves_kernel,
-        (lines * ceil_div(queries, config.queries),),
-        *(problem.q, problem.v, halves, units, problem.bias, problem.keys.bias, problem.keys.spans, out, gate),
+        (len(units) * ceil_div(out.shape[3], config.queries),),
+        *(problem.q, problem.v, *halves, units, problem.bias, problem.keys.bias, problem.keys.spans, out, gate),
         **shared,
         **overlapping(plan.facts),
     )
@@ -93,7 +104,7 @@ def attend_in_halves(plan: Plan, problem: Problem, out: Tensor, gate: Tensor | N
 
 @triton.jit(do_not_specialize=["rows", "heads", "keys"])
 def halve_kernel(
-    K, V, KeyBias, Halves, Units, rows, heads, keys, padded_keys, k_strides, v_strides,
+    K, V, KeyBias, KParts, VParts, Units, rows, heads, keys, padded_keys, k_strides, v_strides,
     D: tl.constexpr, PADDED_D: tl.constexpr, ALIGNMENT: tl.constexpr, PARTS: tl.constexpr, OVERLAPS: tl.constexpr,
 ):  # fmt: skip
     follow(OVERLAPS)
@@ -105,7 +116,7 @@ def halve_kernel(
         load_tile(channels_of(K, k_strides, line, TILE, PADDED_D, ALIGNMENT), start, keys, D),
         load_tile(channels_of(V, v_strides, line, TILE, PADDED_D, ALIGNMENT), start, keys, D),
     )
-    Halves += (tile * TILE + key) * (2 * PARTS * D) + channel
+    first = (line_number(line, rows, heads) * PARTS * tiles * TILE + start + key) * D + channel
     for side in tl.static_range(2):
         # Padding may hold anything, and must not set the scale.
         values = tl.where(is_kept, both[side], 0.0)
@@ -113,12 +124,12 @@ def halve_kernel(
         tl.store(Units + 2 * tile + side, unit)
         parts = parts_of(values * factor, PARTS)
         for part in tl.static_range(PARTS):
-            tl.store(Halves + (side * PARTS + part) * D, parts[part], channel < D)
+            tl.store((KParts, VParts)[side] + first + part * tiles * TILE * D, parts[part], channel < D)
 
 
 @triton.jit(do_not_specialize=SIZES)
 def halves_kernel(
-    Q, V, Halves, Units, Bias, KeyBias, Spans, Out, Gate, rows, heads, queries, keys, padded_keys, scale,
+    Q, V, KParts, VParts, Units, Bias, KeyBias, Spans, Out, Gate, rows, heads, queries, keys, padded_keys, scale,
     q_strides, v_strides, out_strides, bias_strides, bias_width,
     D: tl.constexpr, PADDED_D: tl.constexpr, ALIGNMENT: tl.constexpr, PARTS: tl.constexpr, OVERLAPS: tl.constexpr,
     BIAS_ALIGNMENT: tl.constexpr, BLOCK_QUERIES: tl.constexpr, BLOCK_KEYS: tl.constexpr,
@@ -130,28 +141,23 @@ def halves_kernel(
     plain, end = common_span(Spans, (line,), rows)
     bias_plane = plane_of(Bias, bias_strides, line, queries, bias_width, BIAS_ALIGNMENT)
     KeyBias += row_number(line, rows) * padded_keys
-    PITCH: tl.constexpr = 2 * PARTS * D
-    channel = tl.arange(0, PADDED_D)[None, :]
-    Halves += tile * TILE * PITCH + (tl.arange(0, BLOCK_KEYS)[:, None] * PITCH + channel)
+    channel, pitch = tl.arange(0, PADDED_D)[None, :], tl.cdiv(keys, TILE) * TILE * D
+    own = line_number(line, rows, heads) * PARTS * pitch + (tl.arange(0, BLOCK_KEYS)[:, None] * D + channel)
 
     q = load_tile(channels_of(Q, q_strides, line, BLOCK_QUERIES, PADDED_D, ALIGNMENT), first, queries, D)
     factor, q_units = scale_of(q, 1)
     held, q_units = parts_of(q * factor[:, None], PARTS), q_units * scale
-    out, total, top = new_softmax(q)
+    softmax = new_softmax(q)
     for start in range(0, at_least_one(end), BLOCK_KEYS):
         k, v, TileUnits = (), (), Units + 2 * (tile + start // TILE)
         for part in tl.static_range(PARTS):
-            k = k + (tl.load(Halves + (start * PITCH + part * D), channel < D, 0.0).T,)
-            v = v + (tl.load(Halves + (start * PITCH + (PARTS + part) * D), channel < D, 0.0),)
+            k = k + (tl.load(KParts + own + (start * D + part * pitch), channel < D, 0.0).T,)
+            v = v + (tl.load(VParts + own + (start * D + part * pitch), channel < D, 0.0),)
         bias = load_bias(bias_plane, first, start, BLOCK_QUERIES, BLOCK_KEYS)
         logits = to_logits(product_of_parts(held, k), bias, (q_units * tl.load(TileUnits))[:, None])
-        logits = masked(logits, KeyBias, start, plain)
-        higher = tl.maximum(top, tl.max(logits, 1))
-        shrink, weights = exponential(top - higher), exponential(logits - higher[:, None]) * GAIN
-        total, top = total * shrink + tl.sum(weights, 1), higher
-        out = out * shrink[:, None] + product_of_parts(parts_of(weights, PARTS), v) * tl.load(TileUnits + 1)
+        softmax = add_keys_in_parts(softmax, masked(logits, KeyBias, start, plain), v, tl.load(TileUnits + 1))
 
     values = channels_of(V, v_strides, line, BLOCK_KEYS, PADDED_D, ALIGNMENT)
-    out = averaged(out, total, values, KeyBias, Spans, line, rows, keys, D)
+    out = averaged(softmax[0], softmax[1], values, KeyBias, Spans, line, rows, keys, D)
     out = gated(out, Gate, q_strides, line, first, queries, D, ALIGNMENT)
     store_tile(channels_of(Out, out_strides, line, BLOCK_QUERIES, PADDED_D, ALIGNMENT), first, queries, out, D)

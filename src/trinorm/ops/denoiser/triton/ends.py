@@ -1,5 +1,7 @@
 """Where the noise level and the coordinates enter, and the update leaves. All of it is plain fp32."""
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -7,6 +9,7 @@ from torch import Tensor
 
 from trinorm.blocks.rows.operands import load_rows, load_vector, own_rows
 from trinorm.blocks.triton.norm import standardize
+from trinorm.blocks.triton.overlap import follow, overlapping
 from trinorm.blocks.triton.tiles import store_channels
 from trinorm.runtime.plan.record import Plan, Tensors
 from trinorm.runtime.sizes import ceil_div, next_power_of_two
@@ -14,12 +17,12 @@ from trinorm.runtime.sizes import ceil_div, next_power_of_two
 _TILE = 2048  # values
 
 
-def by_rows(plan: Plan, rows: Tensor) -> tuple[tuple[int], dict[str, int]]:
+def by_rows(plan: Plan, rows: Tensor) -> tuple[tuple[int], dict[str, Any]]:
     """The grid and the settings of a kernel that holds whole rows of this tensor."""
     span, count = next_power_of_two(rows.shape[-1]), rows.shape[:-1].numel()
     plan.require(span <= _TILE, f"its kernels take atoms of up to {_TILE} channels")
     settings = {"count": count, "WIDTH": rows.shape[-1], "SPAN": span, "BLOCK": _TILE // span}
-    return (ceil_div(count, settings["BLOCK"]),), settings
+    return (ceil_div(count, settings["BLOCK"]),), settings | overlapping(plan.facts)
 
 
 def add_noise_level(plan: Plan, given: Tensors, eps: float) -> Tensor:
@@ -84,8 +87,10 @@ def add_positions(plan: Plan, atoms: Tensor, x: Tensor, given: Tensors) -> Tenso
 
 @triton.jit(do_not_specialize=["count", "samples", "atoms"])
 def positions_kernel(
-    Atoms, X, Weight, Result, count, samples, atoms, WIDTH: tl.constexpr, SPAN: tl.constexpr, BLOCK: tl.constexpr
-):
+    Atoms, X, Weight, Result, count, samples, atoms,
+    WIDTH: tl.constexpr, SPAN: tl.constexpr, BLOCK: tl.constexpr, OVERLAPS: tl.constexpr,
+):  # fmt: skip
+    follow(OVERLAPS)
     row, inside = own_rows(count, BLOCK)
     channel = tl.arange(0, SPAN)
     embedded = tl.zeros([BLOCK, SPAN], tl.float32)
@@ -106,8 +111,10 @@ def position_updates(plan: Plan, q: Tensor, given: Tensors, eps: float, result: 
 
 @triton.jit(do_not_specialize=["count"])
 def updates_kernel(
-    Q, NormWeight, NormBias, Weight, Result, count, eps, WIDTH: tl.constexpr, SPAN: tl.constexpr, BLOCK: tl.constexpr
-):
+    Q, NormWeight, NormBias, Weight, Result, count, eps,
+    WIDTH: tl.constexpr, SPAN: tl.constexpr, BLOCK: tl.constexpr, OVERLAPS: tl.constexpr,
+):  # fmt: skip
+    follow(OVERLAPS)
     row, inside = own_rows(count, BLOCK)
     channel = tl.arange(0, SPAN)
     z = standardize(load_rows(Q, row, inside, channel, WIDTH, WIDTH), tl.where(inside, eps, 1.0), WIDTH)[0]

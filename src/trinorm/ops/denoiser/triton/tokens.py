@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from trinorm.blocks.rows.operands import load_rows, own_rows
+from trinorm.blocks.triton.overlap import follow, overlapping
 from trinorm.blocks.triton.tiles import store_channels
 from trinorm.ops.denoiser.triton.ends import by_rows
 from trinorm.runtime.plan.record import Plan
@@ -31,6 +32,8 @@ def pool(plan: Plan, values: Tensor, atom_tokens: Tensor, addend: Tensor, count_
         WIDTH=width,
         ATOMS=8,
         COLUMNS=256,
+        num_warps=1,  # so that each thread has all the atoms of its channels
+        **overlapping(plan.facts),
     )
     return result
 
@@ -44,8 +47,9 @@ def _sort_by_token(atom_tokens: Tensor, order: Tensor, bounds: Tensor) -> None:
 @triton.jit(do_not_specialize=["samples", "tokens", "atoms"])
 def pool_kernel(
     Values, Order, Bounds, Addend, Result, samples, tokens, atoms, count_eps,
-    STEP: tl.constexpr, WIDTH: tl.constexpr, ATOMS: tl.constexpr, COLUMNS: tl.constexpr,
+    STEP: tl.constexpr, WIDTH: tl.constexpr, ATOMS: tl.constexpr, COLUMNS: tl.constexpr, OVERLAPS: tl.constexpr,
 ):  # fmt: skip
+    follow(OVERLAPS)
     row, channel = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     sample, token = row // tokens, row % tokens
     batch = sample // samples
@@ -73,8 +77,9 @@ def spread(plan: Plan, values: Tensor, atom_tokens: Tensor, q: Tensor) -> Tensor
 @triton.jit(do_not_specialize=["count", "samples", "tokens", "atoms"])
 def spread_kernel(
     Values, AtomTokens, Q, Result, count, samples, tokens, atoms,
-    WIDTH: tl.constexpr, SPAN: tl.constexpr, BLOCK: tl.constexpr,
+    WIDTH: tl.constexpr, SPAN: tl.constexpr, BLOCK: tl.constexpr, OVERLAPS: tl.constexpr,
 ):  # fmt: skip
+    follow(OVERLAPS)
     row, inside = own_rows(count, BLOCK)
     channel = tl.arange(0, SPAN)
     token = tl.load(AtomTokens + row // atoms // samples * atoms + row % atoms, inside, -1)

@@ -7,7 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from trinorm.blocks.triton.linear import dot_precision
+from trinorm.blocks.triton.halves import add_keys_in_parts, count_parts, parts_of, product_of_parts, scale_of
+from trinorm.blocks.triton.overlap import follow, overlapping
 from trinorm.blocks.triton.softmax import add_keys, new_softmax, to_logits
 from trinorm.runtime.device import DeviceFacts
 from trinorm.runtime.plan.record import Plan
@@ -28,12 +29,14 @@ class Key:
 class Config:
     keys: int
     warps: int
+    stages: int
 
 
 def candidates(key: Key, facts: DeviceFacts) -> list[Config]:
     if key.head_size > 32:
-        return [Config(32, 4)]
-    return [Config(32, 2), Config(64, 4), Config(64, 2), Config(128, 4)]
+        return [Config(32, 4, 1)]
+    first = {"ieee": Config(32, 2, 1), "tf32": Config(128, 2, 1)}.get(key.arithmetic, Config(32, 2, 3))
+    return [first, Config(64, 2, 1), Config(32, 1, 1)]
 
 
 TUNABLE = Tunable("denoiser.windows", Key, candidates)
@@ -49,15 +52,15 @@ def attend_in_windows(
     arithmetic: str,
     *rows: Tensor,
 ) -> None:
-    """`rows` are q, k, v and the result, `[row, channel]`. `sizes` are the batch, samples and atoms."""
-    (q, k, v, out), (batch, samples, atoms), (windows, count) = rows, sizes, keys.shape[1:]
+    """`rows` are q, k, v, the gates and the result, `[row, channel]`. `sizes` are the batch, samples and atoms."""
+    (q, k, v, gates, out), (batch, samples, atoms), (windows, count) = rows, sizes, keys.shape[1:]
     queries, head_size = bias.shape[-2], q.shape[1] // heads
     padded = max(16, next_power_of_two(head_size))
     config = configure(plan, TUNABLE, Key(arithmetic, padded))
     plan.launch(
         windows_kernel,
         (batch * windows * samples * heads, ceil_div(queries, _QUERIES)),
-        *(q, k, v, bias, keys, mask, out),
+        *(q, k, v, gates, bias, keys, mask, out),
         samples=samples,
         atoms=atoms,
         windows=windows,
@@ -71,20 +74,21 @@ def attend_in_windows(
         QUERIES=queries,
         KEYS=count,
         KEY_SPAN=next_power_of_two(count),
-        PRECISION=dot_precision(arithmetic, plan.facts),
+        PARTS=count_parts(arithmetic, plan.facts) if q.itemsize == 4 else 0,
         BLOCK_QUERIES=_QUERIES,
         BLOCK_KEYS=config.keys,
         num_warps=config.warps,
-        num_stages=1,
+        num_stages=config.stages,
+        **overlapping(plan.facts),
     )
 
 
 @triton.jit(do_not_specialize=["samples", "atoms", "windows"])
 def windows_kernel(
-    Q, K, V, Bias, Keys, Mask, Out, samples, atoms, windows, scale,
+    Q, K, V, Gates, Bias, Keys, Mask, Out, samples, atoms, windows, scale,
     QUERY_STEP: tl.constexpr, KEY_STEP: tl.constexpr, BIAS_STEP: tl.constexpr, HEADS: tl.constexpr, D: tl.constexpr,
-    PADDED_D: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr, KEY_SPAN: tl.constexpr, PRECISION: tl.constexpr,
-    BLOCK_QUERIES: tl.constexpr, BLOCK_KEYS: tl.constexpr,
+    PADDED_D: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr, KEY_SPAN: tl.constexpr, PARTS: tl.constexpr,
+    BLOCK_QUERIES: tl.constexpr, BLOCK_KEYS: tl.constexpr, OVERLAPS: tl.constexpr,
 ):  # fmt: skip
     # Neighbouring programs share a window's rows and its bias, through L2.
     head, sample = tl.program_id(0) % HEADS, tl.program_id(0) // HEADS % samples
@@ -93,21 +97,36 @@ def windows_kernel(
     query, channel = tl.program_id(1) * BLOCK_QUERIES + tl.arange(0, BLOCK_QUERIES), tl.arange(0, PADDED_D)[None, :]
     atom, column = window % windows * QUERIES + query, head * D + channel
     exists = ((query < QUERIES) & (atom < atoms))[:, None] & (channel < D)
-    q = tl.load(Q + (first + atom)[:, None] * QUERY_STEP + column, exists, 0.0)
-
     Keys += window.to(tl.int64) * KEYS
     Mask += window.to(tl.int64) * KEYS
     Bias += ((window.to(tl.int64) * HEADS + head) * QUERIES + query[:, None]) * BIAS_STEP
     every = tl.arange(0, KEY_SPAN)
     keeps_none = tl.max((tl.load(Mask + every, every < KEYS, 0) != 0).to(tl.int32)) == 0
+
+    K += first * KEY_STEP
+    V += first * KEY_STEP
+    follow(OVERLAPS)
+    own = (first + atom)[:, None] * QUERY_STEP + column
+    q, gates = tl.load(Q + own, exists, 0.0), tl.load(Gates + own, exists, 0.0)
     softmax = new_softmax(q)
+    if PARTS:
+        factor, unit = scale_of(q, 1)
+        q, scale = parts_of(q * factor[:, None], PARTS), scale * unit[:, None]
     for start in range(0, KEYS, BLOCK_KEYS):
         key = start + tl.arange(0, BLOCK_KEYS)
         other = tl.load(Keys + key, key < KEYS, -1)[:, None]
-        at, is_atom = (first + other) * KEY_STEP + column, (other >= 0) & (other < atoms) & (channel < D)
-        bias = tl.load(Bias + key[None, :], (query < QUERIES)[:, None] & (key < BIAS_STEP)[None, :], 0.0)
-        logits = to_logits(tl.dot(q, tl.load(K + at, is_atom, 0.0).T, input_precision=PRECISION), bias, scale)
         is_kept = ((tl.load(Mask + key, key < KEYS, 0) != 0) | keeps_none) & (key < KEYS)
-        logits = tl.where(is_kept[None, :], logits, -float("inf"))
-        softmax = add_keys(softmax, logits, tl.load(V + at, is_atom, 0.0), PRECISION)
-    tl.store(Out + (first + atom)[:, None] * (HEADS * D) + column, softmax[0] / softmax[1][:, None], exists)
+        at = other.to(tl.int64) * KEY_STEP + column
+        counts = is_kept[:, None] & (other >= 0) & (other < atoms) & (channel < D)
+        k, v = tl.load(K + at, counts, 0.0), tl.load(V + at, counts, 0.0)
+        bias = tl.load(Bias + key[None, :], (query < QUERIES)[:, None] & (key < BIAS_STEP)[None, :], 0.0)
+        bias = tl.where(is_kept[None, :], bias.to(tl.float32), -float("inf"))
+        if PARTS:
+            k_factor, k_unit = scale_of(k, None)
+            v_factor, v_unit = scale_of(v, None)
+            logits = to_logits(product_of_parts(q, parts_of((k * k_factor).T, PARTS)), bias, scale * k_unit)
+            softmax = add_keys_in_parts(softmax, logits, parts_of(v * v_factor, PARTS), v_unit)
+        else:
+            softmax = add_keys(softmax, to_logits(tl.dot(q, k.T), bias, scale), v, "ieee")
+    out = softmax[0] / softmax[1][:, None] * tl.sigmoid(gates.to(tl.float32))
+    tl.store(Out + (first + atom)[:, None] * (HEADS * D) + column, out, exists)

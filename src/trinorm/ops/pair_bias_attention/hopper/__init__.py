@@ -1,0 +1,1 @@
+"""The kernel of attention over tokens for H100 and H200."""
