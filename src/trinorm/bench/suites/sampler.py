@@ -68,17 +68,21 @@ def bioir_model(boltz: Any) -> Any:
         joint = weights.pop(f"{head}_logits.weight")
         weights |= {f"{head}_{kind}_logits.weight": joint for kind in ("intra", "inter")}
     config = Boltz2.get_pretrained_config("boltz-2").model_copy(deep=True)
-    config.trunk.pairformer.num_blocks = config.trunk.msa_module.msa_blocks = 1
+    config.trunk.pairformer.num_blocks = len(boltz.pairformer_module.layers)
+    config.trunk.msa_module.msa_blocks = len(boltz.msa_module.layers)
     config.trunk.use_templates_v2, config.fix_sym_check, config.confidence_module.fix_sym_check = True, False, False
     with own_random_state(boltz.device), mock.patch.object(modeling, "load_weights_from_hubs", return_value=weights):
         return Boltz2(config=config).cuda().eval()
 
 
+def bioir_batch(feats: Mapping[str, Any]) -> dict[str, Any]:
+    batch = {**feats, **dict.fromkeys(("method_feature", "modified"), torch.zeros_like(feats["token_index"]))}
+    return batch | {"type_bonds": feats["token_bonds"][..., 0].long(), "frames_idx": feats["frames_idx"][:, None]}
+
+
 def bioir_arguments(model: Any, arguments: Mapping[str, Any]) -> dict[str, Any]:
     """Those of its sampler, from its own trunk."""
-    feats = arguments["feats"]
-    batch = feats | dict.fromkeys(("method_feature", "modified"), torch.zeros_like(feats["token_index"]))
-    batch |= {"type_bonds": feats["token_bonds"][..., 0].long(), "frames_idx": feats["frames_idx"][:, None]}
+    batch = bioir_batch(arguments["feats"])
     predict = partial(model, batch, recycling_steps=0, diffusion_samples=arguments["multiplicity"], sampling_seed=0)
     return _arguments_of(model.diffusion_sampler, "forward", predict)
 
