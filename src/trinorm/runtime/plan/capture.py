@@ -21,12 +21,14 @@ _HARMLESS = ("multiprocessing.queues", "tqdm.", "rich.", *TORCHS_BACKGROUND_THRE
 
 def rival_thread() -> str | None:
     """The module that started a thread which a capture could break."""
-    for identity, frame in sys._current_frames().items():
-        if identity != threading.get_ident():
-            modules = [str(each.f_globals.get("__name__")) for each, _ in traceback.walk_stack(frame)]
-            starter = next((name for name in reversed(modules) if name != "threading"), "threading")
-            if not starter.startswith(_HARMLESS):
-                return starter
+    frames = sys._current_frames()
+    # A frame that held itself would keep its callers' tensors until the next garbage collection.
+    del frames[threading.get_ident()]
+    for frame in frames.values():
+        modules = [str(each.f_globals.get("__name__")) for each, _ in traceback.walk_stack(frame)]
+        starter = next((name for name in reversed(modules) if name != "threading"), "threading")
+        if not starter.startswith(_HARMLESS):
+            return starter
     return None
 
 
