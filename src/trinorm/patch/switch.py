@@ -15,6 +15,7 @@ from torch.compiler import is_compiling
 
 from trinorm.nn.children import is_own_forward
 from trinorm.patch.call import Declined
+from trinorm.patch.deferral.mode import deferring, switched_call
 from trinorm.patch.detours import detour
 from trinorm.patch.judge import Judge
 from trinorm.patch.recipe import Recipe
@@ -68,6 +69,8 @@ def _switched_class(own: Any, method: str) -> Any:
     original = getattr(own, method)
 
     def switched_method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if not is_compiling() and deferring.mode is not None:
+            return switched_call(switched_method, self, args, kwargs)
         # Another library's wrapper may hold on to this method after the class has been restored.
         recipe, current = self.__dict__.get(RECIPE), getattr(own, method)
         if recipe is None:

@@ -15,6 +15,7 @@ from trinorm.patch.layers.sampler import Sampler
 from trinorm.patch.layers.single_layer import Length, SingleLayer, adaptive, under, with_tokens
 from trinorm.patch.models.boltz.denoiser import denoisers_of
 from trinorm.patch.models.boltz.loop import SAMPLER
+from trinorm.patch.models.boltz.whole import BOLTZ_2
 from trinorm.patch.models.model import Model
 from trinorm.patch.proof.form import Blank, dense
 from trinorm.patch.recipe import Shapes
@@ -271,7 +272,7 @@ _LAYERS = (
 
 _SAMPLING = (*denoisers_of(_LAYERS[-1].roles), SAMPLER, Sampler("BoltzGen", "sample", "score_model"))
 MODEL = Model(
-    tuple(each.recogniser() for each in (*_BLOCKS, *_MSA_LAYERS, *_LAYERS, *_SAMPLING)),
+    tuple(each.recogniser() for each in (*_BLOCKS, *_MSA_LAYERS, *_LAYERS, *_SAMPLING, BOLTZ_2)),
     (
         *(KernelFlag(name, cuequivariance=True) for name in ("use_kernels", "use_cuequiv_mul", "use_cuequiv_attn")),
         KernelFlag("conditioning_cache", None),
