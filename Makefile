@@ -10,8 +10,8 @@ WITH_DEPENDENCIES := $(filter-out $(WITHOUT_DEPENDENCIES) $(APART),$(wildcard te
 
 .PHONY: run test lint
 
-run: .venv/package.done
-	$(BIN)/trinorm bench --quick
+run: .venv/boltz.done
+	$(BIN)/trinorm bench layer --quick
 
 test: .venv/tests.done .venv/tritons.done .venv/models.done
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses $(JOBS) --dist worksteal $(ARGS)
@@ -26,6 +26,12 @@ lint: .venv/tools.done
 	$(PYTHON) -m venv .venv
 	$(PIP) "pip>=25.1"
 	$(PIP) --editable .
+	@touch $@
+
+# Only its layers, which need none of its pinned packages.
+.venv/boltz.done: .venv/package.done
+	$(PIP) einops scipy
+	$(PIP) --no-deps --ignore-requires-python boltz==2.2.1
 	@touch $@
 
 .venv/tools.done: .venv/package.done

@@ -76,7 +76,7 @@ def test_case_names_are_distinct(name):
 def test_a_quick_run_without_a_gpu_saves_its_figures_and_says_what_they_are_not(name, bench, tmp_path):
     result = bench(name, "--quick", "--json", "figures.json", "--plot", "figures.png")
     assert result.exit_code == 0, result.output
-    assert "not a kernel speed" in result.output
+    assert "not a kernel speed" in result.output and "speed-up" not in result.output and "µs" not in result.output
     report = Report.from_json((tmp_path / "figures.json").read_text(encoding="utf-8"))
     assert (report.suite, report.rows[-1].cell("trinorm").time > 0) == (name, True)
     assert (tmp_path / "figures.png").read_bytes().startswith(b"\x89PNG")

@@ -8,8 +8,11 @@ import pytest
 import torch
 from support.folding import load
 
-from trinorm.launcher import protenix_norm, tools, truncated_normal
+from trinorm.bench.suites.boltz_model import TINY
+from trinorm.launcher import protenix_norm, tools, truncated_normal, twister
+from trinorm.launcher.boltz import shorten_start
 from trinorm.launcher.truncated_normal import TruncatedNormal
+from trinorm.patch.state import tensors
 
 THE_TOOLS_WEIGHTS = """
 import importlib, numpy, scipy.stats, torch
@@ -93,6 +96,35 @@ def test_each_tool_draws_the_same_weights_without_scipys_sampler(launch):
     for module in tools._INITIALIZERS.values():
         load(module)
     launch(launch.write("job.py", THE_TOOLS_WEIGHTS))
+
+
+@pytest.mark.parametrize("count", [0, 623, 624, 1249, 3_000_001])
+@pytest.mark.parametrize("before", [0, 5])
+def test_skipping_leaves_the_generators_as_drawing_does(before, count):
+    def following(of_torch, of_numpy):
+        torch.manual_seed(0), np.random.seed(0)
+        torch.rand(before), np.random.random(before), of_torch(count), of_numpy(count)
+        return torch.rand(700).tolist(), np.random.random(700).tolist()
+
+    assert following(twister.skip_torch, twister.skip_numpy) == following(torch.rand, np.random.random)
+
+
+def test_boltz_draws_no_weights_that_its_checkpoint_must_replace(tmp_path, monkeypatch):
+    own, initialize = load("boltz.model.models.boltz2").Boltz2, load("boltz.model.layers.initialize")
+    monkeypatch.setattr(own, "on_load_checkpoint", lambda model, checkpoint: None)
+    monkeypatch.setattr(initialize, "truncnorm", truncnorm := mock.Mock(wraps=TruncatedNormal(initialize.truncnorm)))
+    torch.save({"state_dict": own(**TINY).state_dict(), "pytorch-lightning_version": "2.5.0"}, tmp_path / "weights")
+    shorten_start(quick := type("Quick", (own,), {}), notice=None)
+
+    def loaded(cls, strict):
+        torch.manual_seed(0), np.random.seed(0), truncnorm.reset_mock()
+        model = cls.load_from_checkpoint(tmp_path / "weights", map_location="cpu", strict=strict, **TINY)
+        return [tensors(part) for part in model.modules()], torch.rand(700), np.random.random(700)
+
+    expected = loaded(own, True)
+    for strict in (True, False):
+        torch.testing.assert_close(loaded(quick, strict), expected, rtol=0, atol=0)
+        assert truncnorm.rvs.called != strict
 
 
 def test_full_collections_are_rare_only_until_a_tools_first_call_or_fork(launch):

@@ -1,12 +1,15 @@
 """`trinorm bench`."""
 
 import contextlib
+import copy
+import dataclasses
 import importlib.util
 import os
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Annotated
+from unittest import mock
 
 import torch
 import typer
@@ -19,6 +22,7 @@ from trinorm.bench.precompile import precompiled, room_for_processes
 from trinorm.bench.report import Report, Row
 from trinorm.bench.suites import SUITES, load_suite
 from trinorm.bench.table import render
+from trinorm.patch.call import kernel_obstacle
 from trinorm.runtime.backend import requested_backend
 
 _UNLIMITED_WIDTH = 200
@@ -44,8 +48,10 @@ def bench(
     scale: Scale = "tiny" if not on_gpu else "quick" if quick else "full"
     report = Report.begin(suite, device)
     interrupted = False
+    # Where no kernel serves, a patched layer would run its own forward, and be compared with itself.
+    formulas = {"TRINORM_BACKEND": "torch"} if not on_gpu and kernel_obstacle(device) else {}
     try:
-        with _head_start(suite, scale, device):
+        with mock.patch.dict(os.environ, formulas), _head_start(suite, scale, device):
             for row in _measure_with_progress(list(chosen.cases(scale)), device):
                 report.rows.append(row)
     except KeyboardInterrupt:
@@ -55,15 +61,24 @@ def bench(
     console = Console(highlight=False)
     if not console.is_terminal:
         console.width = _UNLIMITED_WIDTH
-    console.print(render(report, chosen))
-    if not on_gpu:
-        console.print("No GPU: this small case ran on the CPU, so its time is not a kernel speed.")
+    if on_gpu:
+        console.print(render(report, chosen))
+    else:
+        console.print(render(_without_times(report), dataclasses.replace(chosen, summary=lambda rows: ())))
+        console.print("No GPU: this checked trinorm's formulas on the CPU, whose time is not a kernel speed.")
     if plot:
         importlib.import_module("trinorm.bench.plot").plot(report, chosen, plot)
     for fault in report.faults:
         typer.echo(fault, err=True)
     if interrupted or report.faults:
         raise typer.Exit(130 if interrupted else 1)
+
+
+def _without_times(report: Report) -> Report:
+    report = copy.deepcopy(report)
+    for cell in (cell for row in report.rows for cell in row.cells):
+        cell.wall_us = None
+    return report
 
 
 def _check_outputs(json: Path | None, plot: Path | None) -> None:

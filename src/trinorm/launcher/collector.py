@@ -16,6 +16,12 @@ def defer_full_collections() -> None:
         os.register_at_fork(after_in_child=resume_full_collections)
 
 
+def leave_imports_alone() -> None:
+    """Nor does Python then search the modules that a tool has imported as it exits, which takes over a second."""
+    if _usual and gc.get_threshold()[2] == _RARELY:
+        gc.freeze()
+
+
 def resume_full_collections() -> None:
     """A threshold that the program has set since stays."""
     youngest, young, full = gc.get_threshold()

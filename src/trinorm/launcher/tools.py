@@ -4,13 +4,16 @@ import contextlib
 import functools
 import importlib.util
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from torch import nn
+
 from trinorm import compat
-from trinorm.launcher.collector import defer_full_collections
+from trinorm.launcher.boltz import shorten_start
+from trinorm.launcher.collector import defer_full_collections, leave_imports_alone
 from trinorm.launcher.imports import around_first_import, where_missing
 from trinorm.launcher.precompile.start import start
 from trinorm.launcher.truncated_normal import TruncatedNormal
@@ -24,12 +27,13 @@ _INITIALIZERS = {
 }
 
 
-def prepare(options: Mapping[str, Any]) -> None:
+def prepare(options: Mapping[str, Any], notice: Callable[[nn.Module], None]) -> None:
     # A tool's own command has begun to import it before torch, and its model's first call ends its start.
     if not sys.modules.keys().isdisjoint((*_INITIALIZERS, "runner.batch_inference")):
         defer_full_collections()
     for tool, name in _INITIALIZERS.items():
         around_first_import([name], functools.partial(_as_the_tool_starts, tool, options))
+    around_first_import(["boltz.model.models.boltz2"], functools.partial(_as_boltz_is_defined, notice))
     where_missing("fast_layer_norm_cuda_v2", str(Path(__file__).with_name("protenix_norm.py")))
     if _CUEQUIVARIANCE not in sys.modules and importlib.util.find_spec(_CUEQUIVARIANCE) is None:
         # Boltz and Protenix import this by default, in each call of a layer that is not patched.
@@ -41,8 +45,16 @@ def prepare(options: Mapping[str, Any]) -> None:
 def _as_the_tool_starts(tool: str, options: Mapping[str, Any], module: ModuleType) -> Iterator[None]:
     start(tool, options)
     yield
+    leave_imports_alone()
     if "truncnorm" in vars(module):
         vars(module)["truncnorm"] = TruncatedNormal(module.truncnorm)
+
+
+@contextlib.contextmanager
+def _as_boltz_is_defined(notice: Callable[[nn.Module], None], module: ModuleType) -> Iterator[None]:
+    yield
+    if "Boltz2" in vars(module):
+        shorten_start(module.Boltz2, notice)
 
 
 @contextlib.contextmanager

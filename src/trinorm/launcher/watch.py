@@ -26,8 +26,9 @@ from trinorm.runtime.torch.tracing import is_capturing, needs_reference
 
 
 def start(options: Mapping[str, Any], ledger: Ledger) -> None:
-    tools.prepare(options)
-    before_first_call(_Watch(options, Counts(ledger)).notice)
+    notice = _Watch(options, Counts(ledger)).notice
+    tools.prepare(options, notice)
+    before_first_call(notice)
 
 
 class _Watch:

@@ -350,8 +350,9 @@ def driver_kernel(compiled: Any, arguments: Sequence[Any]) -> DriverKernel:
             return [each for member in zip(kind, value, strict=True) for each in parameters(*member)]
         return [] if kind == "constexpr" else [(value, ctypes.c_uint64 if kind[0] == "*" else _C_TYPES[kind])]
 
-    # Triton adds the addresses of two scratch buffers.
-    values, types = zip(*parameters((*compiled.src.signature.values(), "*", "*"), (*arguments, 0, 0)), strict=True)
+    # Triton adds the address of a scratch buffer, and since 3.5 of another for its profiler.
+    scratch = [(0, ctypes.c_uint64)] * (1 + hasattr(compiled.metadata, "profile_scratch_size"))
+    values, types = zip(*parameters(tuple(compiled.src.signature.values()), arguments), *scratch, strict=True)
     return DriverKernel(compiled.function, 32 * compiled.metadata.num_warps, compiled.metadata.shared, values, types)
 
 

@@ -32,7 +32,8 @@ def _sizes(single: int, pair: int, atom: int, depth: Any) -> dict[str, Any]:
         "confidence_model_args": confidence
         | dict.fromkeys(("add_s_to_z_prod", "add_s_input_to_s", "add_z_input_to_z"), True),
         "diffusion_process_args": {"sigma_min": 1e-4, "alignment_reverse_diff": True, "synchronize_sigmas": True},
-        "steering_args": dict.fromkeys(("fk_steering", "physical_guidance_update", "contact_guidance_update"), False),
+        "steering_args": dict.fromkeys(("fk_steering", "physical_guidance_update"), False)
+        | {"contact_guidance_update": True, "num_gd_steps": 20},
         **{name: {} for name in ("training_args", "validation_args", "diffusion_loss_args")},
         **{"use_templates": True, "use_templates_v2": True, "validate_structure": False, "alpha_pae": 1.0},
     }
@@ -73,7 +74,7 @@ def randomized(model: nn.Module, draw: Draw) -> Any:
 
 
 def features(tokens: int, sequences: int, draw: Draw) -> dict[str, Any]:
-    """One chain of residues, with an alignment and an empty template."""
+    """One chain of residues, with an alignment, an empty template and no constraint."""
     from boltz.data import const
 
     zeros, ones = (partial(fill, 1, device=draw.device) for fill in (torch.zeros, torch.ones))
@@ -101,6 +102,10 @@ def features(tokens: int, sequences: int, draw: Draw) -> dict[str, Any]:
         "frames_idx": index[..., None] * ATOMS_A_TOKEN + atom[0, :3],
         "contact_conditioning": F.one_hot(zeros(tokens, tokens).long(), len(const.contact_conditioning_info)).float(),
         "contact_threshold": zeros(tokens, tokens),
+        "contact_thresholds": zeros(0),
+        "contact_negation_mask": zeros(0).bool(),
+        "contact_pair_index": zeros(2, 0).long(),
+        "contact_union_index": zeros(0).long(),
         "msa": 2 + draw.integers(20, 1, sequences, tokens),
         "msa_mask": ones(sequences, tokens),
         "profile": types.float(),

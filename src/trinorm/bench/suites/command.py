@@ -1,4 +1,4 @@
-"""The wall time of the real `boltz predict` with its default flags, offline, from the start of Python to its end."""
+"""The wall time of the real `boltz predict`, offline, with a seed and otherwise its default flags."""
 
 import functools
 import os
@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import time
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
@@ -17,74 +18,117 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from trinorm.bench.case import Case, Contest, Scale, Suite, WithShortRun, relative_error
+from trinorm.bench.case import Case, Contest, Scale, Suite, relative_error
 from trinorm.bench.report import Row
 from trinorm.bench.suites.boltz_model import FULL, TINY
 
 _RESIDUES = "ACDEFGHIKLMNPQRSTVWY"
-# Imatinib, nilotinib and dasatinib.
+# Imatinib, nilotinib, dasatinib and gefitinib.
 _LIGANDS = (
     "Cc1ccc(cc1Nc1nccc(n1)c1cccnc1)NC(=O)c1ccc(cc1)CN1CCN(C)CC1",
     "Cc1cn(cn1)c1cc(NC(=O)c2ccc(C)c(Nc3nccc(n3)c3cccnc3)c2)cc(c1)C(F)(F)F",
     "Cc1nc(Nc2ncc(s2)C(=O)Nc2c(C)cccc2Cl)cc(n1)N1CCN(CCO)CC1",
+    "COc1cc2ncnc(Nc3ccc(F)c(Cl)c3)c2cc1OCCCN1CCOCC1",
 )
-_FURTHER = "each further ligand"
-# Rounding grows over a whole run. So the one that is judged, and that fills the caches, has one pass and few steps.
-_SHORT = ("--recycling_steps", "0", "--sampling_steps", "10", "--sampling_steps_affinity", "2", "--seed", "0")
+_WHOLE, _FURTHER = "the whole command", "each further ligand"
+_LITTLE_EFFORT = ("--recycling_steps", "0", "--sampling_steps", "2")
+# For an unpatched run whose start is not timed.
+_WITH_A_QUICK_START = """
+from boltz.main import Boltz2, cli
+from trinorm.launcher.boltz import shorten_start
+shorten_start(Boltz2, notice=lambda model: None)
+cli()
+"""
+_PATCHED = ("-m", "trinorm_command", "run", "-m", "boltz.main")
 
 
 class _Job(NamedTuple):
-    sizes: Mapping[str, Any]
     residues: int
     sequences: int
     ligands: Sequence[str] = ()
     flags: Sequence[str] = ()
 
 
-class _Folder:
-    """A job's inputs and checkpoints, and each run's results and kernels."""
+class _Result(NamedTuple):
+    coordinates: torch.Tensor  # of the first input
+    parts: dict[str, float]
 
-    def __init__(self, job: _Job, device: torch.device) -> None:
+
+class _Runs:
+    """Each happens once, and is both judged and timed. One that comes first fills a later one's caches."""
+
+    def __init__(self, sizes: Mapping[str, Any], one: _Job, screen: _Job | None, device: torch.device) -> None:
         from trinorm.bench.suites.boltz_cache import write_cache
 
-        self._job, self._on_gpu = job, device.type == "cuda"
+        self._one, self._screen, self._on_gpu = one, screen, device.type == "cuda"
         self._path = Path(tempfile.mkdtemp(prefix="trinorm-bench-"))
         weakref.finalize(self, shutil.rmtree, self._path)
-        write_cache(self._path / "cache", job.sizes, device, affinity_blocks=8 if job.ligands else 0)
-        _write_inputs(self._path, job)
-
-    def run(self, *flags: str, is_ours: bool, caches: str | None) -> dict[str, Any]:
-        """Runs with one name for `caches` share their kernels and proofs. With None, a run starts with none."""
-        results = Path(tempfile.mkdtemp(dir=self._path))
-        kept = self._path / caches if caches else results
-        variables = {"TRITON_CACHE_DIR": f"{kept}/kernels", "TRINORM_CACHE_DIR": f"{kept}/trinorm"}
-        variables["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
-        launcher = ("trinorm_command", "run", "-m") if is_ours else ()
-        places = ("inputs", "--cache", "cache", "--out_dir", results)
-        done = subprocess.run(
-            [sys.executable, "-m", *launcher, "boltz.main", "predict", *places, *self._job.flags, *flags],
-            cwd=self._path,
-            env=os.environ | variables,
-            capture_output=True,
-            text=True,
+        write_cache(self._path / "cache", sizes, device, affinity_blocks=8 if screen else 0)
+        self._peer = "cuEquivariance" if self._on_gpu and find_spec("cuequivariance_ops_torch") else "eager"
+        self._cold = functools.cache(partial(self._run, one, _PATCHED))
+        # A ligand takes it half a minute, so two must do. The first also fills its caches.
+        first = (
+            screen._replace(ligands=screen.ligands[:2]) if screen else one._replace(flags=(*one.flags, *_LITTLE_EFFORT))
         )
-        structures, affinities = sorted(results.rglob("*.cif")), list(results.rglob("affinity_*.json"))
+        self._peers_first = functools.cache(partial(self._run, first, ("-c", _WITH_A_QUICK_START)))
+
+    def one_protein(self) -> Contest:
+        self._cold(), self._peers_first()
+        unpatched = self._run(self._one, ("-m", "boltz.main"))
+        return self._contest(
+            unpatched, {"trinorm": partial(self._run, self._one, _PATCHED), "trinorm, empty caches": self._cold}
+        )
+
+    def screen(self) -> Contest:
+        self._cold()
+        return self._contest(self._peers_first(), {"trinorm": partial(self._run, self._screen, _PATCHED)})
+
+    def _contest(self, unpatched: _Result, ours: Mapping[str, Any]) -> Contest:
+        runs = {**ours, self._peer: lambda: unpatched}
+        return Contest(
+            {name: partial(functools.cache, run) for name, run in runs.items()},
+            lambda result: {"coordinates": relative_error(result.coordinates, unpatched.coordinates)},
+            tolerance=0.1,
+            parts=lambda result: result.parts,
+        )
+
+    def _run(self, job: _Job, program: Sequence[str]) -> _Result:
+        import gemmi
+
+        folder, is_ours = Path(tempfile.mkdtemp(dir=self._path)), program == _PATCHED
+        _write_inputs(folder, job)
+        caches = self._path / ("ours" if is_ours else "peers")
+        variables = {"TRITON_CACHE_DIR": f"{caches}/kernels", "TRINORM_CACHE_DIR": f"{caches}/trinorm"}
+        variables["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
+        flags = [
+            "--cache",
+            "../cache",
+            "--seed",
+            "0",
+            *job.flags,
+            *["--no_kernels"] * (self._peer == "eager" and not is_ours),
+        ]
+        command, began = [sys.executable, *program, "predict", "inputs", *flags], time.perf_counter()
+        done = subprocess.run(command, cwd=folder, env=os.environ | variables, capture_output=True, text=True)
+        seconds = time.perf_counter() - began
+        structures, affinities = sorted(folder.rglob("*.cif")), list(folder.rglob("affinity_*.json"))
         # Boltz ends with status 0 even if it has skipped an input.
-        ligands = len(self._job.ligands)
-        if done.returncode or (len(structures), len(affinities)) != (ligands or 1, ligands):
+        if done.returncode or (len(structures), len(affinities)) != (len(job.ligands) or 1, len(job.ligands)):
             raise RuntimeError(f"boltz predict did not write every result: {done.stderr[-1000:]!r}")
-        ours = [line for line in done.stderr.splitlines() if line.startswith("trinorm: ")]
-        print(*ours, sep="\n", end="\n" * bool(ours), file=sys.stderr)
-        if is_ours and self._on_gpu and not any("Ran fused" in line and "triangle" in line for line in ours):
-            raise RuntimeError(f"no triangle layer ran fused: {ours}")
-        parts = {_FURTHER: 1e6 * (_interval(structures) + _interval(affinities))} if affinities else {}
-        return {"folder": structures[0].parent, "parts": parts}
+        lines = [line for line in done.stderr.splitlines() if line.startswith("trinorm: ")]
+        print(
+            *lines, f"A run {'with' if is_ours else 'without'} trinorm took {seconds:.1f} s.", sep="\n", file=sys.stderr
+        )
+        if is_ours and self._on_gpu and not any("Ran fused" in line and "sampler" in line for line in lines):
+            raise RuntimeError(f"the sampler did not run fused: {lines}")
+        parts = {_FURTHER: _interval(structures) + _interval(affinities)} if affinities else {_WHOLE: seconds}
+        atoms = [each.atom.pos.tolist() for each in gemmi.read_structure(str(structures[0]))[0].all()]
+        return _Result(torch.tensor(atoms), {name: 1e6 * each for name, each in parts.items()})
 
 
 def _interval(files: Sequence[Path]) -> float:
-    """The mean time from one's writing to the next."""
-    times = [file.stat().st_mtime for file in files]
-    return (max(times) - min(times)) / (len(times) - 1)
+    """The median time from one's writing to the next."""
+    return float(np.median(np.diff(sorted(file.stat().st_mtime for file in files))))
 
 
 def _write_inputs(folder: Path, job: _Job) -> None:
@@ -101,52 +145,23 @@ def _write_inputs(folder: Path, job: _Job) -> None:
         (folder / "inputs" / f"{index}.yaml").write_text(protein + ligand)
 
 
-def _judged(result: Mapping[str, Any]) -> dict[str, torch.Tensor]:
-    import gemmi
-
-    [embeddings], [structure] = (result["folder"].glob(pattern) for pattern in ("embeddings_*.npz", "*.cif"))
-    atoms = [each.atom.pos.tolist() for each in gemmi.read_structure(str(structure))[0].all()]
-    with np.load(embeddings) as trunk:
-        arrays = {"single": trunk["s"], "pair": trunk["z"], "coordinates": atoms}
-    return {name: torch.tensor(values, dtype=torch.float64) for name, values in arrays.items()}
-
-
-def _contest(device: torch.device, job: _Job) -> Contest:
-    folder = _Folder(job, device)
-    peer = "cuEquivariance" if device.type == "cuda" and find_spec("cuequivariance_ops_torch") else "eager"
-    runs = {
-        "trinorm": partial(folder.run, is_ours=True, caches="warm"),
-        peer: partial(folder.run, *["--no_kernels"] * (peer == "eager"), is_ours=False, caches="peer"),
-    }
-    short = {name: functools.cache(partial(run, *_SHORT, "--write_embeddings")) for name, run in runs.items()}
-    contenders = {name: partial(WithShortRun, short[name], run) for name, run in runs.items()}
-    if not job.ligands:
-        cold = partial(runs["trinorm"], caches=None)
-        contenders["trinorm, empty caches"] = partial(WithShortRun, short["trinorm"], cold)
-
-    def errors(result: Mapping[str, Any]) -> dict[str, float]:
-        unpatched = _judged(short[peer]())
-        return {name: relative_error(values, unpatched[name]) for name, values in _judged(result).items()}
-
-    return Contest(contenders, errors, tolerance=0.1, parts=lambda result: result["parts"])
-
-
 def _cases(scale: Scale) -> Iterator[Case]:
-    jobs = {"400 residues": _Job(FULL, 400, 4096), "300 residues, 3 ligands": _Job(FULL, 300, 4096, _LIGANDS)}
-    if scale == "tiny":
-        jobs = {"5 residues": _Job(TINY, 5, 4, (), ("--accelerator", "cpu", *_SHORT))}
-    for name in list(jobs)[: None if scale == "full" else 1]:
-        yield Case(name, partial(_contest, job=jobs[name]), clocks=("wall",))
+    one = _Job(5, 4, (), ("--accelerator", "cpu", *_LITTLE_EFFORT)) if scale == "tiny" else _Job(400, 4096)
+    screen = _Job(300, 4096, _LIGANDS) if scale == "full" else None
+    runs = functools.cache(partial(_Runs, TINY if scale == "tiny" else FULL, one, screen))
+    yield Case(f"{one.residues} residues", lambda device: runs(device).one_protein(), clocks=())
+    if screen:
+        yield Case(f"{screen.residues} residues with affinities", lambda device: runs(device).screen(), clocks=())
 
 
 def _summary(rows: Sequence[Row]) -> Iterator[str]:
-    yield "Each figure is one run. The errors are distances from the unpatched command, after one pass and ten steps."
+    yield "Each figure is one run. The errors are distances from the unpatched command's structure."
     for row in rows:
-        times = [f"{cell.contender} {cell.wall_us / 1e6:.1f}" for cell in row.cells if cell.wall_us]
-        further = [f"{cell.contender} {cell.parts_us[_FURTHER] / 1e6:.1f}" for cell in row.cells if cell.parts_us]
-        for what, figures in (("the whole command", times), (_FURTHER, further)):
-            if figures:
-                yield f"{row.case}, {what}, in seconds: {'; '.join(figures)}."
+        for what in (_WHOLE, _FURTHER):
+            times = {cell.contender: cell.parts_us[what] / 1e6 for cell in row.cells if what in cell.parts_us}
+            if unpatched := times.get("cuEquivariance") or times.get("eager"):
+                figures = [f"{name} {seconds:.1f} s ({unpatched / seconds:.2f}×)" for name, seconds in times.items()]
+                yield f"{row.case}, {what}: {'; '.join(figures)}."
 
 
 SUITE = Suite("The command `boltz predict`, with random weights", _cases, _summary, plots=())
