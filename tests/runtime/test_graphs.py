@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -79,6 +80,15 @@ def test_only_threads_that_can_run_the_users_code_rule_out_a_capture(monkeypatch
             assert rival_thread() == "concurrent.futures.thread"
     finally:
         monitor.exit()
+
+
+def test_the_look_for_rival_threads_leaves_its_callers_tensors_to_die():
+    def caller():
+        held = torch.zeros(1)
+        rival_thread()
+        return weakref.ref(held)
+
+    assert caller()() is None
 
 
 def test_a_copy_of_an_input_comes_before_the_kernels_of_a_graph(device):

@@ -23,7 +23,7 @@ def rival_thread() -> str | None:
     """The module that started a thread which a capture could break."""
     frames = sys._current_frames()
     # A frame that held itself would keep its callers' tensors until the next garbage collection.
-    del frames[threading.get_ident()]
+    frames.pop(threading.get_ident(), None)
     for frame in frames.values():
         modules = [str(each.f_globals.get("__name__")) for each, _ in traceback.walk_stack(frame)]
         starter = next((name for name in reversed(modules) if name != "threading"), "threading")
