@@ -146,23 +146,36 @@ def test_a_hook_inside_the_denoiser_runs_in_every_step(samplers, arguments):
     assert "hooked" in samplers.reasons("score_model")
 
 
-@pytest.mark.parametrize("what", ["conditioning", "a weight's data"])
-def test_what_is_overwritten_between_steps_is_prepared_anew(samplers, device, what):
-    def flip(module, args, kwargs, y):
-        weight = module.token_transformer.layers[1].transition.b_to_a.weight
-        (kwargs["diffusion_conditioning"]["q"] if what == "conditioning" else weight.data[3]).neg_()
+# From a later layer's attention and the conditioning. With each, how often a run of two steps prepares.
+CHANGES = {
+    "nothing": (lambda part, given: None, 1),
+    "a feature's values": (lambda part, given: given["q"].neg_(), 2),
+    "a feature": (lambda part, given: given.update(q=-given["q"]), 2),
+    "a weight's values": (lambda part, given: part.proj_o.weight.data[3].neg_(), 2),
+    "a weight's strides": (lambda part, given: setattr(part.proj_o.weight, "data", part.proj_o.weight.data.T), 2),
+    "a weight": (lambda part, given: setattr(part.proj_o, "weight", part.proj_v.weight), 2),
+    "a hook": (lambda part, given: part.register_forward_hook(lambda module, args, y: -y), 1),
+}
+
+
+def test_what_changes_between_steps_counts(samplers, device):
+    def after_a_step(module, args, kwargs, y):
+        module.steps = getattr(module, "steps", 0) + 1
+        change(module.token_transformer.layers[1].pair_bias_attn, kwargs["diffusion_conditioning"])
 
     with torch.inference_mode():
         arguments = boltz_arguments(device, PEPTIDE)
     for sampler in (samplers.own, samplers.patched):
-        sampler.score_model.register_forward_hook(flip, with_kwargs=True)
-    samplers.agree(arguments, prepared=2, num_sampling_steps=2)
+        sampler.score_model.register_forward_hook(after_a_step, with_kwargs=True)
+    for change, prepared in CHANGES.values():  # noqa: B007
+        samplers.agree(arguments, prepared, num_sampling_steps=2)
 
 
-def test_a_later_layer_that_is_changed_after_patch_keeps_its_forward(samplers, arguments):
-    samplers.agree(arguments)
+def test_a_later_layer_that_is_changed_after_the_first_step_keeps_its_forward(samplers, arguments):
     for sampler in (samplers.own, samplers.patched):
-        sampler.score_model.token_transformer.layers[1].adaln.a_norm.eps = 1.0
+        norm = sampler.score_model.token_transformer.layers[1].adaln.a_norm
+        sampler.score_model.register_forward_hook(lambda *_, norm=norm: setattr(norm, "eps", 1.0))
+    samplers.agree(arguments)
     samplers.agree(arguments, prepared=0)
 
 

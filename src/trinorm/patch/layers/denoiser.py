@@ -14,16 +14,20 @@ from trinorm.ops.denoiser.api import prepare_denoiser
 from trinorm.ops.denoiser.weights import GROUPS, JOINT_NAMES, TRANSFORMERS
 from trinorm.patch import state
 from trinorm.patch.call import CHANGED, Call, Declined, Inputs
-from trinorm.patch.layers.sampling import Origin, Prepared, Sampling, under_way
+from trinorm.patch.layers.origin import Origin
+from trinorm.patch.layers.sampling import Prepared, Sampling, under_way
 from trinorm.patch.layers.single_layer import Length
 from trinorm.patch.proof.form import Blank
 from trinorm.patch.proof.probe import Probe
 from trinorm.patch.proof.shapes import tensors_in
 from trinorm.patch.proof.terms import ATTENTION, Terms
+from trinorm.patch.proof.twin import parts_of
 from trinorm.patch.proof.unfit import Unfit, own_code
 from trinorm.patch.recipe import Examiner, Recipe, Recogniser, Shapes
 from trinorm.patch.weights import Source
-from trinorm.runtime.arithmetic import product_flags
+from trinorm.runtime.arithmetic import autocast_on, product_flags
+from trinorm.runtime.backend import backend_setting
+from trinorm.runtime.internals import is_transformed
 
 _FIXED = "fixed"  # the group of the weights that only the model's own parts use
 _OUTSIDE = Declined("it is not called by a sampler, so its layers run singly")
@@ -124,46 +128,51 @@ class DenoiserRecipe(Recipe):
     def shortcut(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], is_compiling: bool) -> Any:
         if is_compiling or (run := under_way.sampling) is None:
             return _OUTSIDE
-        run.ahead, given = None, self.signature.bind(args, kwargs)
-        is_usual = run.module is module and given and run.form == _form_of(given)
-        changing = self.model.changing(module, given) if given and is_usual else None
-        if run.origin and not run.origin.has_its_values():
-            run.forget()
-        # A model's loop waits for the GPU in each step. So the step starts now, and runs while the call is checked.
-        if run.prepared and changing and not isinstance(changing, Declined):
-            run.ahead = run.prepared(*changing)
+        given = self.signature.bind(args, kwargs)
+        if given and run.module is module and not is_transformed(args):
+            form = _form_of(given)
+            # A call like an earlier one needs no walk over a thousand parts: the run's origin covers them.
+            for first in [call for known, call in run.served if known == form]:
+                changing = self.model.changing(module, given)
+                if not isinstance(changing, Declined) and (y := self._later_step(run, given, *changing)):
+                    state.calls_of(module)[run.outcome] += 1
+                    return self.model.finish(module, given, *(each.to(first.manner.dtype) for each in y))
         return run.declined
 
     def objection(self, given: Inputs, needs_gradient: bool) -> Declined | None:
         return _TRAINING if needs_gradient else self.model.objection(given)
 
     def compute(self, call: Call) -> Any:
-        fixed = self.model.fixed_arguments(call.given)
-        tensors, others = tensors_in((fixed, call.weights)), [each for each in fixed if not isinstance(each, Tensor)]
-        if torch.is_grad_enabled() and any(each.requires_grad for each in tensors):
+        module, features = call.module, self.model.fixed_arguments(call.given)
+        if torch.is_grad_enabled() and any(each.requires_grad for each in tensors_in(features)):
             return _TRAINING
+        if isinstance(changing := self.model.changing(module, call.given), Declined):
+            return changing
         # A proof's thread has none.
         run = under_way.sampling or Sampling()
-        read = call.guards and (call.guards.attribute_values, call.guards.read_values)
-        settings = others, read, dict(state.options_of(call.module)), product_flags(), call.manner
-        is_current = run.origin is not None and run.module is call.module and run.origin.is_that_of(tensors, settings)
-        y, run.ahead = run.ahead if is_current else None, None
-        if y is None:
-            if isinstance(changing := self.model.changing(call.module, call.given), Declined):
-                return changing
-            if is_current and run.prepared:
-                y = run.prepared(*changing)
-            else:
-                run.forget()
-                if isinstance(y := self._first_step(call, run, *changing), Declined):
-                    run.declined = y
-                    return y
-                run.module, run.outcome = call.module, call.outcome
-                if run is under_way.sampling:
-                    has_kernels = y[0].is_cuda and call.outcome == Call.outcome
-                    run.origin = Origin(tensors, settings, y[0].device if has_kernels else None)
-        call.outcome, run.form = run.outcome, _form_of(call.given)
-        return self.model.finish(call.module, call.given, *(each.to(call.manner.dtype) for each in y))
+        if run.module is not module or not (y := self._later_step(run, call.given, *changing)):
+            run.forget()
+            if isinstance(y := self._first_step(call, run, *changing), Declined):
+                run.declined = y
+                return y
+            if run is under_way.sampling:
+                has_kernels = y[0].is_cuda and call.outcome == Call.outcome
+                run.origin = Origin(module, features, y[0].device if has_kernels else None)
+                run.module, run.outcome, run.parts = module, call.outcome, parts_of(module)
+                run.settings = _modes(module, changing[0])
+        call.outcome = run.outcome
+        run.served.append((_form_of(call.given), call))
+        return self.model.finish(module, call.given, *(each.to(call.manner.dtype) for each in y))
+
+    def _later_step(self, run: Sampling, given: Inputs, x: Tensor, level: Tensor) -> list[Tensor] | None:
+        """None if the run is stale."""
+        assert run.origin is not None and run.prepared is not None
+        if run.settings == _modes(run.module, x):
+            y = run.origin.checked(functools.partial(run.prepared, x, level), self.model.fixed_arguments(given))
+            if y and all(call.guards.hold(run.parts) for _, call in run.served):
+                return y
+        run.forget()
+        return None
 
     def _first_step(self, call: Call, run: Sampling, x: Tensor, level: Tensor) -> Any:
         run.preparations += 1
@@ -246,6 +255,10 @@ def _form_of(given: Inputs) -> list[Any]:
     tensors = [each for each in given.values() if isinstance(each, Tensor)]
     flags = [each if state.is_plain(each) else type(each) for each in given.values()]
     return [torch.is_grad_enabled(), flags, [(t.shape, t.dtype, t.device, t.requires_grad) for t in tensors]]
+
+
+def _modes(module: Any, x: Tensor) -> list[Any]:
+    return [state.options_of(module), product_flags(), backend_setting(), autocast_on(x), x.shape[::2], x.dtype]
 
 
 def _settings(layer: nn.Module) -> list[Any]:
