@@ -97,11 +97,11 @@ def _smallest_alike(recipe: Recipe, module: nn.Module, form: Form, real: Trace) 
         {name: _with_last_length(each.shape, form.blanks[name].shape) for name, each in small.blanks.items()}
     )
     for probe in (small, long):
-        if probe != form and (seen := trace(recipe, module, probe)).key == real.key:
-            sizes = _fixed_sizes(recipe, module, probe, seen)
+        if probe != form and (seen := trace(recipe, module, probe, real)).key == real.key:
+            sizes = _fixed_sizes(recipe, module, probe, seen, real)
             if _fits(real.sizes, sizes):
                 return probe, seen, sizes
-    return form, real, _fixed_sizes(recipe, module, form, real)
+    return form, real, _fixed_sizes(recipe, module, form, real, real)
 
 
 def _with_last_length(small: tuple[int, ...], real: tuple[int, ...]) -> tuple[int, ...]:
@@ -128,9 +128,9 @@ def _with_lengths(recipe: Recipe, form: Form, change: Callable[[int, int], int])
     return form.resized(recipe.resized(form.arguments, lambda size: changed.get(size, size)))
 
 
-def _fixed_sizes(recipe: Recipe, module: nn.Module, form: Form, seen: Trace) -> list[int | None]:
+def _fixed_sizes(recipe: Recipe, module: nn.Module, form: Form, seen: Trace, real: Trace) -> list[int | None]:
     """The sizes that do not follow the lengths, such as a number of heads. A verdict holds for those only."""
-    longer = trace(recipe, module, _with_lengths(recipe, form, lambda rank, size: size + 2))
+    longer = trace(recipe, module, _with_lengths(recipe, form, lambda rank, size: size + 2), real)
     others = longer.sizes if longer.key == seen.key else seen.sizes
     return [size if size == other else None for size, other in zip(seen.sizes, others, strict=True)]
 

@@ -69,7 +69,7 @@ class Terms(NamedTuple):
 
     def label(self, constant: Any) -> Any:
         for name, length in self.lengths.items():
-            if _is_among(constant, (length,)):
+            if not isinstance(constant, str) and _is_among(constant, (length,)):
                 return name
         return constant
 

@@ -11,6 +11,7 @@ from trinorm.patch.call import Inputs
 from trinorm.patch.proof.form import Form
 from trinorm.patch.proof.reads import Reads
 from trinorm.patch.proof.shapes import blank, tensors_in
+from trinorm.patch.proof.terms import Terms
 from trinorm.patch.proof.twin import parts_of, twin_of
 from trinorm.patch.proof.unfit import Unfit, own_code
 from trinorm.patch.proof.verdicts import key_of
@@ -28,6 +29,7 @@ class Trace(NamedTuple):
     largest: int  # the most elements of any tensor
     reads: Reads
     refusal: Unfit | None
+    terms: Terms | None = None
 
 
 class _Bare(nn.Parameter):
@@ -39,7 +41,7 @@ class _Bare(nn.Parameter):
         raise AttributeError(name)
 
 
-def trace(recipe: Recipe, module: nn.Module, form: Form) -> Trace:
+def trace(recipe: Recipe, module: nn.Module, form: Form, standing_for: Trace | None = None) -> Trace:
     form, reads = form.with_chunks(recipe.signature, _ONE_CHUNK), Reads(form.needs_gradient)
 
     def like(tensor: Tensor) -> Tensor:
@@ -73,9 +75,10 @@ def trace(recipe: Recipe, module: nn.Module, form: Form) -> Trace:
         returned,
         [part["training"] for part in parts_of(twin).values()],
     )
-    return Trace(
-        key_of(reads.fingerprint(), list(map(tuple, watch.steps)), facts), watch.sizes, watch.largest, reads, None
-    )
+    # There, a constant that happens to equal one of the lengths has that length's name.
+    label = (standing_for.terms if standing_for and standing_for.terms else watch.terms).label
+    steps = [(name, tuple(map(label, constants)), context) for name, constants, context in watch.steps]
+    return Trace(key_of(reads.fingerprint(), steps, facts), watch.sizes, watch.largest, reads, None, watch.terms)
 
 
 def twin_in(form: Form, recipe: Recipe, module: nn.Module, values: Any, chunk: int | None) -> Any:
