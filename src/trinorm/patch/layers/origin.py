@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -37,12 +36,12 @@ class Origin:
         return result if is_current else None
 
 
-def _identity(feature: Any) -> Any:
-    return (_layouts([feature]), feature.requires_grad) if isinstance(feature, Tensor) else feature
+def _identity(each: Any) -> Any:
+    return (_layouts([each]), each.shape, each.dtype, each.requires_grad) if isinstance(each, Tensor) else each
 
 
-def _layouts(tensors: Sequence[Tensor]) -> list[Any]:
-    return [list(map(ask, tensors)) for ask in (Tensor.data_ptr, Tensor.stride, operator.attrgetter("shape", "dtype"))]
+def _layouts(tensors: Sequence[Tensor]) -> Any:
+    return list(map(Tensor.data_ptr, tensors)), list(map(Tensor.stride, tensors))
 
 
 class _Parts:
