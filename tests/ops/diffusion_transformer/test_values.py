@@ -42,7 +42,18 @@ def test_any_leading_dimensions_may_be_shared(shared, device):
         name: torch.randn(*shared, 3, *end, device=device) for name, end in (("condition", [8]), ("pair", [3, 1]))
     }
     inputs["update_mask"] = torch.tensor([True, False, True], device=device)
-    assert_as_accurate(fused(inputs), reference.diffusion_transformer(inputs, OPTIONS)["y"], exact(inputs))
+    # Sums this short do not hide the two bits that split operands lack.
+    assert_as_accurate(fused(inputs), reference.diffusion_transformer(inputs, OPTIONS)["y"], exact(inputs), ulps=4)
+
+
+def test_hidden_blocks_far_beyond_fp16_each_keep_their_scale_through_shares(device):
+    inputs, sizes = layer(device), 1e12 * 4.0 ** torch.arange(8, device=device).repeat_interleave(64)
+    activated, up, down = torch.randn(3, 512, 16, device=device) / 4
+    inputs |= {"activated_weight": activated, "up_weight": up * sizes[:, None], "down_weight": down.T / sizes}
+    with recording() as records:
+        y = call(inputs)
+    assert records[-1][0].settings["SHARES"] == 2
+    assert_as_accurate(y, reference.diffusion_transformer(inputs, OPTIONS)["y"], exact(inputs))
 
 
 def test_a_nan_stays_in_its_own_sample(device):

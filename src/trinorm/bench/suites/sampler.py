@@ -118,12 +118,12 @@ def _contest(device: torch.device, *, models: _Models, tokens: int, samples: int
         """Its random numbers are its own, so only the size of its structures can be compared."""
         own = runs(models.bioir(device).diffusion_sampler, bioir_arguments(models.bioir(device), arguments))
         own.short()
-        return own._replace(short=lambda: own.short().float().std(1).norm())
+        return own._replace(short=lambda: own.short().float().std(-2).norm())
 
     def errors(result: Tensor) -> dict[str, float]:
         if result.dim():
             return {"coordinates": relative_error(result, expected)}
-        return {"radius": relative_error(result, expected.std(1).norm())}
+        return {"radius": relative_error(result, expected.std(-2).norm())}
 
     contenders: dict[str, Any] = {"trinorm bfloat16": partial(patched, "bfloat16"), "trinorm": patched, "BioIR": bioir}
     if tokens * samples <= _MOST_EAGER_ROWS:

@@ -69,16 +69,20 @@ class Key:
 def candidates(key: Key, facts: DeviceFacts) -> list[Tiling]:
     if key.factors > 1:
         step = 64 // key.parts
-        large, small = [Tiling(128, 64, step, 8, 3)], [Tiling(64, 64, step, 4, 3), Tiling(64, 64, 32, 4, 2)]
+        # Four warps would run short of registers for split operands, unless the products read shared memory.
+        warps = 8 if key.parts == 2 and facts.capability != 90 and not facts.has_tensor_memory else 4
+        large, small = [Tiling(128, 64, step, 8, 3)], [Tiling(64, 64, step, warps, 3), Tiling(64, 64, 32, warps, 2)]
     else:
         large = [Tiling(128, 128, 64, 8, 3), Tiling(64, 128, 32, 4, 3)]
         small = [Tiling(64, 64, 64, 4, 3), Tiling(64, 64, 32, 4, 3)]
-    # With tensor memory, Triton 3.6 gives the three products of fp32 up to a stage more than it is asked for.
-    spare = key.parts == 2 and facts.has_tensor_memory
+    # With tensor memory, Triton 3.6 gives the three products of fp32 up to a stage more than it is asked for, and each
+    # of them its own part of the 512 columns.
+    is_greedy = key.parts == 2 and facts.has_tensor_memory
 
     def fits(each: Tiling) -> bool:
         stage = (each.rows + key.factors * each.columns) * each.depth * 2 * key.parts
-        return (each.stages + spare) * stage <= facts.shared_memory
+        has_columns = not is_greedy or 3 * key.factors * each.rows * each.columns <= 512 * 128
+        return has_columns and (each.stages + is_greedy) * stage <= facts.shared_memory
 
     return list(filter(fits, large + small if key.fills_card else small + large))
 

@@ -94,7 +94,7 @@ def attend_to_all(
         keys = read_mask(plan, None if mask is None else lines.read(mask[..., None, None, :])[:, :, 0, 0], shape)
     problem = Problem(lines.read(q), lines.read(k), lines.read(v), lines.bias, keys, q.shape[-1] ** -0.5, arithmetic)
     written, gates = lines.read(out), lines.read(gates)
-    if plan.backend == "hopper" and q.itemsize == 2 and q.shape[-1] <= 64 and q.shape[-1] % 8 == 0:
+    if plan.backend == "hopper" and q.shape[-1] <= 64 and q.shape[-1] % 8 == 0:
         # Older Tritons have no Gluon.
         from trinorm.ops.pair_bias_attention.hopper.tokens import attend
 
