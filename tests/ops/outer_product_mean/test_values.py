@@ -21,6 +21,14 @@ def test_each_rule_for_the_count_with_a_token_that_no_sequence_has(device, rule)
     assert_right(tensors, ["out_bias"], mask=padded_mask(6, 5, device=device), **rule)
 
 
+@pytest.mark.parametrize("autocast", [None, torch.float16])
+def test_a_mask_of_weights_is_counted_as_exactly_as_the_sums(device, autocast):
+    tensors = draw_outer((2, 70, 3), (8, 2, 4), device)
+    # Rounding it would move every count the same way.
+    mask = torch.full((2, 70, 3), 0.30176, device=device) * torch.tensor([1, 4], device=device)[:, None, None]
+    assert "mask_parts_kernel" in assert_right(tensors, ["out_bias"], autocast=autocast, mask=mask)
+
+
 @pytest.mark.parametrize(("size", "blocks"), [(1, (4, 2)), (2 * 16 * 25 * 32, (2, 2))], ids=["tokens", "rows"])
 def test_blocks_of_pairs_and_of_sequences(device, monkeypatch, size, blocks):
     monkeypatch.setattr("trinorm.ops.outer_product_mean.plan.BLOCK_BYTES", {False: size})

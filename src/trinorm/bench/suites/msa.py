@@ -1,4 +1,7 @@
-"""The outer product mean and the pair-weighted average, beside Boltz's own modules: fp32, under bf16 autocast."""
+"""The outer product mean and the pair-weighted average, beside Boltz's own modules: fp32, under bf16 autocast.
+
+BioIR has neither autocast nor gradients, so its inputs and weights are bf16.
+"""
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
@@ -8,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 import trinorm
-from trinorm.bench.case import Case, Contest, Draw, Scale, Stage, Suite
+from trinorm.bench.case import Call, Case, Contest, Draw, Scale, Stage, Suite
 from trinorm.bench.limits import tf32
 from trinorm.bench.suites.models import Results, joined, judged_in_float32, randomized
 from trinorm.bench.summaries import error_beside
@@ -23,11 +26,23 @@ class _Layer(NamedTuple):
     leaves: dict[str, Tensor]  # the inputs that get a gradient
     own: Callable[[], Tensor]
     ours: Callable[[], Tensor]
+    bioir: Callable[[], Call]
 
 
 def _weights(module: nn.Module, children: Mapping[str, str]) -> dict[str, Any]:
     parameters = ((role, module.get_submodule(child).named_parameters()) for role, child in children.items())
     return {f"{role}_{kind}": tensor for role, named in parameters for kind, tensor in named}
+
+
+def _in_bioir(peer: Any, module: Any, fused: str, parts: tuple[str, str], *inputs: Tensor) -> Call:
+    """With the module's weights, of which it holds two as one, and with the norms of its own models."""
+    from bionemo_ir._torch.layers.normalization import replace_with_fused_layernorm
+
+    weights = module.state_dict()
+    weights[f"{fused}.weight"] = torch.cat([weights.pop(f"{part}.weight") for part in parts])
+    peer.to(inputs[0].device).load_state_dict(weights)
+    replace_with_fused_layernorm(peer)
+    return partial(torch.no_grad()(peer.forward), *(each.bfloat16() for each in inputs))
 
 
 def _outer_product(m: Tensor, draw: Draw, in_chunks: bool) -> _Layer:
@@ -40,7 +55,14 @@ def _outer_product(m: Tensor, draw: Draw, in_chunks: bool) -> _Layer:
     own = partial(module, m, mask, 4 if in_chunks else None)
     # In chunks, Boltz's result is fp32. A residual gives ours that dtype too.
     zeros = m.new_zeros(_PAIR_WIDTH).expand(1, m.shape[2], m.shape[2], -1) if in_chunks else None
-    return _Layer(module, {"dm": m}, own, partial(trinorm.outer_product_mean, m, weights, mask, residual=zeros))
+
+    def bioir() -> Call:
+        from bionemo_ir._torch.layers.outer_product_mean import OuterProductMean
+
+        peer = OuterProductMean(_WIDTH, _HIDDEN, _PAIR_WIDTH, dtype=torch.bfloat16)
+        return _in_bioir(peer, module, "fused_proj_a_b", ("proj_a", "proj_b"), m, mask)
+
+    return _Layer(module, {"dm": m}, own, partial(trinorm.outer_product_mean, m, weights, mask, residual=zeros), bioir)
 
 
 def _averaging(m: Tensor, draw: Draw, in_chunks: bool) -> _Layer:
@@ -52,7 +74,14 @@ def _averaging(m: Tensor, draw: Draw, in_chunks: bool) -> _Layer:
     z = draw.normal(1, m.shape[2], m.shape[2], _PAIR_WIDTH).requires_grad_(m.requires_grad)
     mask = draw.integers(10, *z.shape[:-1]).clamp(max=1).float()
     ours = partial(trinorm.pair_weighted_average, m, z, weights, mask, mask_penalty=1e6)
-    return _Layer(module, {"dm": m, "dz": z}, partial(module, m, z, mask, in_chunks), ours)
+
+    def bioir() -> Call:
+        from bionemo_ir._torch.layers.pair_averaging import PairWeightedAveraging
+
+        peer = PairWeightedAveraging(_WIDTH, _PAIR_WIDTH, _HIDDEN, _HEADS, dtype=torch.bfloat16)
+        return _in_bioir(peer, module, "fused_proj_m_g", ("proj_m", "proj_g"), m, z, mask)
+
+    return _Layer(module, {"dm": m, "dz": z}, partial(module, m, z, mask, in_chunks), ours, bioir)
 
 
 _LAYERS = {"outer product": _outer_product, "averaging": _averaging}
@@ -93,7 +122,8 @@ class _Problem(NamedTuple):
             return {**dict(zip(layer.leaves, result, strict=False)), "dw": joined(result[len(layer.leaves) :])}
 
         contenders = {"trinorm": lambda: partial(step, layer.ours), "eager": lambda: partial(step, layer.own)}
-        return judged_in_float32(contenders, partial(step, layer.own, exact=True), named)
+        peers = {} if self.trains else {"BioIR": layer.bioir}
+        return judged_in_float32({**contenders, **peers}, partial(step, layer.own, exact=True), named)
 
 
 # Tokens, sequences, and whether it trains.

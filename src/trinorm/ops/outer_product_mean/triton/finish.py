@@ -6,7 +6,7 @@ import triton.language as tl
 from trinorm.blocks.rows.maps import locate_tile
 from trinorm.blocks.rows.packing import Linear
 from trinorm.blocks.rows.rows import Rows, find_rows
-from trinorm.blocks.rows.tilings import Key, candidates, tiled
+from trinorm.blocks.rows.tilings import Key, Tiling, candidates, tiled
 from trinorm.blocks.rows.views import (
     UNSPECIALIZED,
     View,
@@ -18,9 +18,17 @@ from trinorm.blocks.rows.views import (
 )
 from trinorm.blocks.triton.linear import add_linear, to_operand
 from trinorm.ops.outer_product_mean.triton.count import Factors
+from trinorm.runtime.device import DeviceFacts
 from trinorm.tuning.tunable import Tunable
 
-TUNABLE = Tunable("outer_product_mean.finish", Key, candidates)
+
+def _candidates(key: Key, facts: DeviceFacts) -> list[Tiling]:
+    """The sums are read once, so it pays to keep two programs' loads in flight on a multiprocessor."""
+    is_measured = facts.capability == 90 and key.arithmetic in ("bfloat16", "float16") and not key.few_rows
+    return [Tiling(64, 128, 64, 4, 4)] * is_measured + candidates(key, facts)
+
+
+TUNABLE = Tunable("outer_product_mean.finish", Key, _candidates)
 
 
 def finish(rows: Rows, outer: View, out: Linear, factors: Factors, addend: View | None, result: View) -> None:
