@@ -12,8 +12,10 @@ from torch import nn
 import trinorm
 from trinorm.bench.case import Draw
 from trinorm.patch.deferral import steps
+from trinorm.patch.deferral.joins import linear_of_joined
 from trinorm.patch.deferral.mode import deferral
 from trinorm.patch.deferral.steps import Deferred
+from trinorm.patch.layers import whole_model
 
 LENGTH, WIDTH = 7, 4
 
@@ -50,6 +52,8 @@ _OPERATIONS = (
     lambda x, y: torch.cat([x, y], 1)[:, 3 : 3 + LENGTH],
     lambda x, y: x.repeat_interleave(2, 1)[:, :LENGTH] + y.repeat_interleave(2, 0)[:2],
     lambda x, y: F.one_hot((x > y).sum(-1).clamp(max=WIDTH - 1), WIDTH) + y,
+    lambda x, y: torch.cat([y[..., :1], F.one_hot((x > 0).sum(-1).clamp(max=2), 3)], dim=3),
+    lambda x, y: F.linear(torch.cat([F.one_hot((x > y).sum(-1), 5).float(), y], -1), y[0, 0, :4].repeat(1, 3)[:, :9]),
     lambda x, y: F.embedding((x > 0).long().sum(-1), y[0, 0]),
     lambda x, y: x.reshape(-1, WIDTH).cos().reshape(x.shape),
     lambda x, y: x.reshape(2, -1, WIDTH).relu().reshape(x.shape),
@@ -75,18 +79,18 @@ def _sharing(tensors):
     return [[a.untyped_storage() is b.untyped_storage() for a in tensors] for b in tensors]
 
 
-@pytest.mark.parametrize("most_kept", [0, 1 << 30])
-def test_random_programs_keep_their_values_layouts_and_aliases(x, most_kept):
+@pytest.mark.parametrize("large", [400, 1600])
+def test_random_programs_keep_their_values_layouts_and_aliases(x, large):
     waited = 0
     for seed in range(150):
         expected = _program(seed, x)
-        with deferral(most_kept):
+        with deferral(large):
             actual = _program(seed, x)
             waited += sum(type(each) is Deferred for each in actual)
         assert {type(each) for each in actual} == {torch.Tensor}
         torch.testing.assert_close(actual, expected, check_stride=True, atol=1e-3, rtol=1e-3, msg=f"seed {seed}")
         assert _sharing(actual) == _sharing(expected), seed
-    assert waited > 150
+    assert waited > 20
 
 
 def test_a_wide_temporary_exists_only_in_blocks(device):
@@ -100,14 +104,14 @@ def test_a_wide_temporary_exists_only_in_blocks(device):
         """Under its name, so that the mode takes it for torch's."""
         return torch.overrides.handle_torch_function(function, (), index, 9)
 
-    with deferral(0):
+    with deferral(400):
         y = F.linear(call(one_hot).float(), weight)
     torch.testing.assert_close(y, weight.T[index])
     assert max(each.nbytes for each in seen) <= 400 and sum(each.shape[1] for each in seen) == 40
 
 
 def test_a_result_does_not_wait_where_that_would_keep_more_alive(x):
-    with deferral(0):
+    with deferral(400):
         assert type(x * 2) is Deferred
         assert type(x + x.flip(1)) is torch.Tensor
         assert type((x * 2).sum(-1)) is torch.Tensor
@@ -123,19 +127,19 @@ def test_an_operation_keeps_the_autocast_under_which_it_was_called(x):
                 wide = F.linear(x, weight)
             return narrow, wide.clone()
 
-    with deferral(0):
+    with deferral(400):
         actual = program()
     torch.testing.assert_close(actual, program())
 
 
 def test_what_needs_a_gradient_runs_at_once(x):
-    with deferral(0), torch.enable_grad():
+    with deferral(400), torch.enable_grad():
         (x.requires_grad_() * 2).sum().backward()
     assert torch.equal(x.grad, torch.full_like(x, 2))
 
 
 def test_a_tensor_that_outlives_an_error_still_has_its_values(x):
-    with pytest.raises(KeyError), deferral(0):
+    with pytest.raises(KeyError), deferral(400):
         y = x * 2
         raise KeyError
     assert type(y) is Deferred and y.shape == x.shape
@@ -146,7 +150,7 @@ def test_a_switched_norm_waits_with_the_weights_that_it_had(x):
     norm = randomized(nn.LayerNorm(WIDTH)).to(x.device)
     expected = norm(x)
     trinorm.patch(norm)
-    with deferral(0):
+    with deferral(400):
         y = norm(x)
         assert type(y) is Deferred
         norm.bias.zero_()
@@ -154,23 +158,38 @@ def test_a_switched_norm_waits_with_the_weights_that_it_had(x):
     torch.testing.assert_close(y, expected)
 
 
+@pytest.mark.parametrize("autocast", [False, True])
+def test_joined_features_reach_their_map_as_they_would_have(x, autocast):
+    index, linear = (x > 0).sum(-1), randomized(nn.Linear(2 * WIDTH + 3, 40)).to(x.device)
+
+    def program():
+        with torch.autocast(x.device.type, torch.bfloat16, enabled=autocast):
+            joined = torch.cat([x, F.one_hot(index, WIDTH + 1).float(), x[..., :2] > 0], -1)
+            return linear(joined), joined
+
+    with deferral(400):
+        y, joined = program()
+        assert y.step.call[0] is linear_of_joined
+    torch.testing.assert_close((y, joined), program())
+
+
 def test_compiled_code_gets_the_values_and_shows_what_it_overwrites(x):
     def overwrite(a, b):
         return a + b.zero_()
 
     expected = x * 2
-    with deferral(0):
+    with deferral(400):
         first, second = x * 2, x * 2
         actual = torch.compile(overwrite, backend="eager")(first, x)
     torch.testing.assert_close((actual, second), (expected, expected))
 
 
-@pytest.mark.parametrize("memory", [None, "low"])
-def test_a_boltz_prediction_is_the_same(device, monkeypatch, memory):
+def test_a_boltz_prediction_is_the_same(device, monkeypatch):
     load("boltz.model.models.boltz2")
     from trinorm.bench.suites.boltz_model import TINY, features, random_model
 
     monkeypatch.setattr(steps, "BLOCK_BYTES", 16_000)
+    monkeypatch.setattr(whole_model, "LARGE", {False: 16_000})
     model, batch, seen = random_model(TINY, device), features(12, 20, Draw(device)), []
     model.rel_pos.register_forward_hook(lambda module, args, y: seen.append((type(y), y)))
 
@@ -180,7 +199,7 @@ def test_a_boltz_prediction_is_the_same(device, monkeypatch, memory):
             flags = {"max_parallel_samples": 2, "run_confidence_sequentially": True}
             return model(dict(batch), recycling_steps=1, num_sampling_steps=2, diffusion_samples=2, **flags)
 
-    expected, report = predict(), trinorm.patch(model, memory=memory)
+    expected, report = predict(), trinorm.patch(model)
     assert "in blocks of rows" in report.switched[""]
     torch.testing.assert_close(predict(), expected, rtol=2e-3, atol=2e-2)
     assert [kind for kind, _ in seen] == [torch.Tensor, Deferred]

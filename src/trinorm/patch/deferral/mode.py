@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import threading
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 import torch
@@ -14,8 +14,9 @@ from torch.overrides import TorchFunctionMode, handle_torch_function
 
 from trinorm.patch import state
 from trinorm.patch.deferral.rules import ROW_WISE, deferred
-from trinorm.patch.deferral.steps import QUERIES, Pending, compute, name_of
+from trinorm.patch.deferral.steps import QUERIES, Deferred, Pending, compute, name_of
 from trinorm.patch.proof.shapes import tensors_in
+from trinorm.patch.spare import given_away
 from trinorm.runtime.internals import is_operator
 
 # Beside the methods and operators that work in place: those that write into their tensors, or let someone else.
@@ -24,10 +25,10 @@ _WRITERS |= {"numpy", "__array__", "__dlpack__", "__cuda_array_interface__"}
 
 
 class Deferral(TorchFunctionMode):
-    def __init__(self, most_kept: int) -> None:
+    def __init__(self, large: int, last_readers: Container[nn.Module]) -> None:
         super().__init__()
-        self.pending = Pending()
-        self.pending.most_kept = most_kept
+        self.pending, self._last_readers = Pending(), last_readers
+        self.pending.large = large
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # Compiled code would neither compute a deferred tensor nor show what it overwrites.
@@ -37,7 +38,7 @@ class Deferral(TorchFunctionMode):
     def _operate(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if (name := name_of(function)) in QUERIES:
             return function(*args, **kwargs)
-        outer, deferring.mode = deferring.mode, None
+        outer, deferring.mode, deferring.paused = (deferring.mode, deferring.paused), None, self
         try:
             if function is switched_call:
                 return self._call_module(*args)
@@ -49,7 +50,7 @@ class Deferral(TorchFunctionMode):
                 self._hand_over(args, kwargs)
             return function(*args, **kwargs)
         finally:
-            deferring.mode = outer
+            deferring.mode, deferring.paused = outer
 
     def _call_module(self, method: Any, module: Any, args: Any, kwargs: Any) -> Any:
         if state.own_class(module) is nn.LayerNorm and len(args) == 1 and not kwargs:
@@ -58,13 +59,22 @@ class Deferral(TorchFunctionMode):
             if (result := deferred(self.pending, "layer_norm", norm, inputs, {}, F.layer_norm)) is not None:
                 return result
             compute(args)
-        else:
+            return method(module, *args)
+        with contextlib.ExitStack() as stack:
+            if module in self._last_readers:
+                args = [_spare(stack, module, each) if type(each) is Deferred else each for each in args]
             self._hand_over(args, kwargs)
-        return method(module, *args, **kwargs)
+            return method(module, *args, **kwargs)
 
     def _hand_over(self, args: Any, kwargs: Any) -> None:
         compute((args, kwargs))
         self.pending.shield(tensors_in((args, kwargs)))
+
+
+def _spare(stack: contextlib.ExitStack, module: nn.Module, tensor: Deferred) -> Tensor:
+    """Values for this module alone. If the model does read the tensor again, it is computed again."""
+    stack.enter_context(given_away(module, values := tensor.step.values()))
+    return values
 
 
 def _writes(name: str, kwargs: dict[str, Any]) -> bool:
@@ -81,6 +91,7 @@ def _normalized(method: Any, module: Any, x: Tensor, shape: Any, weight: Any, bi
 
 class _Deferring(threading.local):
     mode: Deferral | None = None
+    paused: Deferral | None = None
 
 
 deferring = _Deferring()
@@ -92,13 +103,24 @@ def switched_call(method: Any, module: nn.Module, args: Any, kwargs: Any) -> Any
 
 
 @contextlib.contextmanager
-def deferral(most_kept: int) -> Iterator[None]:
-    """No deferred tensor outlives it, unless it ends with an error."""
-    outer, deferring.mode = deferring.mode, (mode := Deferral(most_kept))
+def deferral(large: int, last_readers: Container[nn.Module] = ()) -> Iterator[None]:
+    """For results of more than `large` bytes. No deferred tensor outlives it, unless it ends with an error."""
+    outer, deferring.mode = deferring.mode, (mode := Deferral(large, last_readers))
     try:
         with mode:
             yield
         deferring.mode = None
         mode.pending.finish()
+    finally:
+        deferring.mode = outer
+
+
+@contextlib.contextmanager
+def resumed() -> Iterator[None]:
+    """For a switched module that runs its own code after all: the deferral that stepped aside for it goes on."""
+    outer, deferring.mode = deferring.mode, deferring.mode or deferring.paused
+    try:
+        with (outer is None and deferring.paused) or contextlib.nullcontext():
+            yield
     finally:
         deferring.mode = outer

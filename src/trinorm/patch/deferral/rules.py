@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trinorm.patch.deferral import steps
-from trinorm.patch.deferral.steps import Deferred, Operand, Pending, Step
+from trinorm.patch.deferral.joins import joined, linear_of_joined, piece_of
+from trinorm.patch.deferral.steps import Deferred, Operand, Pending, Step, compute
 from trinorm.patch.proof.shapes import mapped, tensors_in
 
 _OPERATORS = ("add", "sub", "mul", "div", "truediv", "and", "or", "eq", "ne", "gt", "ge", "lt", "le")
@@ -37,7 +37,7 @@ def deferred(
     shape = [max(sizes) for sizes in itertools.zip_longest(*(each.shape[::-1] for each in with_rows), fillvalue=1)][
         ::-1
     ]
-    if len(shape) < 2 or not (waiting or math.prod(shape) * _WIDEST.get(name, 8) > steps.BLOCK_BYTES):
+    if len(shape) < 2 or not (waiting or math.prod(shape) * _WIDEST.get(name, 8) > pending.large):
         return None
     if not _is_plain(name, tensors, with_rows, args, kwargs):
         return None
@@ -60,15 +60,34 @@ def deferred(
 
     if any(each.shape[axis] != shape[axis] for each in filter(has_rows, tensors)):
         return None
-    steps.compute([each for each in tensors if type(each) is Deferred and operand(each).axis != each.step.axis])
+    compute([each for each in tensors if type(each) is Deferred and operand(each).axis != each.step.axis])
     empty = mapped(lambda each: without_rows(each) if has_rows(each) else each, (args, kwargs))
     like = (stand_in or function)(*empty[0], **empty[1])
     if any(like is each for each in empty[0]):
         return tensors[0]  # a conversion to the dtype that it has
     whole = tuple(size or shape[axis] for size in like.shape)
     call = (function, *mapped(operand, (args, kwargs)))
-    step = Step(pending, call, like, whole, like.shape.index(0), is_product=name == "linear")
-    return step.deferred() if waiting or step.nbytes > steps.BLOCK_BYTES else None
+    step = Step(pending, name, _with_joins(name, call, like), like, whole, like.shape.index(0))
+    return step.deferred() if waiting or step.nbytes > pending.large else None
+
+
+def _with_joins(name: str, call: Any, like: Tensor) -> Any:
+    """The same result, with fewer passes over a concatenation of features."""
+    _, args, kwargs = call
+    if name == "cat" and args and _argument(args, kwargs, 1, "dim") in (-1, like.dim() - 1):
+        pieces = [piece_of(each) for each in args[0]]
+        return (joined, (pieces, like.dtype), {}) if any(classes for _, classes in pieces) else call
+    source = args[0].source if name == "linear" and not kwargs else None
+    if isinstance(source, Step) and source.name == "cat" and source.like.dtype == torch.float32:
+        function, inner, settings = source.call
+        if function is joined:
+            pieces = [(Operand(each.source, each.axis), classes) for each, classes in inner[0]]
+        elif inner and _argument(inner, settings, 1, "dim") in (-1, like.dim() - 1):
+            pieces = [piece_of(each) for each in inner[0]]
+        else:
+            return call
+        return linear_of_joined, (pieces, like.dtype, *args[1:]), {}
+    return call
 
 
 def _is_plain(name: str, tensors: list[Tensor], with_rows: list[Tensor], args: Any, kwargs: Any) -> bool:
@@ -118,4 +137,4 @@ def _reshaped(source: Step, function: Any, args: Any, kwargs: Any) -> Tensor | N
     if axis is None or source.shape[source.axis] % shape[axis] or viewed.dtype != blank.dtype:
         return None
     call: Any = (torch.reshape, (Operand(source, source.axis), (*shape[:axis], -1, *shape[axis + 1 :])), {})
-    return Step(source.pending, call, source.like, tuple(shape), axis, is_view=True).deferred()
+    return Step(source.pending, "view", call, source.like, tuple(shape), axis).deferred()

@@ -14,7 +14,6 @@ from torch import Tensor
 from trinorm.patch.proof.shapes import mapped, tensors_in
 from trinorm.runtime.sizes import even_slices
 
-# A smaller result is made at once, and no block of a larger one exceeds it.
 BLOCK_BYTES = 256 << 20
 # All that a deferred tensor tells without being computed.
 QUERIES = frozenset({"shape", "size", "dim", "ndim", "numel", "__len__", "dtype", "device", "is_cuda", "requires_grad"})
@@ -66,7 +65,7 @@ def _rows_of(tensor: Tensor, axis: int, rows: slice, length: int) -> Tensor:
 class Pending(weakref.WeakSet["Step"]):
     """The steps of one call of a model that are not computed yet."""
 
-    most_kept = 0  # bytes of a result that is kept when it passes by, to spare its products a second run
+    large = 0  # in bytes. A smaller result waits only for its operands
 
     def shield(self, tensors: Iterable[Tensor]) -> None:
         """These tensors may be overwritten next, so the steps that read them get copies."""
@@ -92,16 +91,14 @@ class Step:
     def __init__(
         self,
         pending: Pending,
+        name: str,
         call: tuple[Callable[..., Tensor], Any, Any],
         like: Tensor,
         shape: tuple[int, ...],
         axis: int,
-        *,
-        is_view: bool = False,
-        is_product: bool = False,
     ) -> None:
         self.pending, self.call, self.like, self.shape, self.axis = pending, call, like, shape, axis
-        self.is_view, self.is_product, self.number = is_view, is_product, next(_numbers)
+        self.name, self.is_view, self.number = name, name == "view", next(_numbers)
         self.operands: list[Operand] = []
         mapped(self.operands.append, call[1:], Operand)
         self.autocast = _autocast_on(like.device.type)
@@ -125,22 +122,27 @@ class Step:
         return tensor
 
     def compute(self) -> None:
-        steps, length = self._upstream(), self.shape[self.axis]
         if self.is_view:
-            return steps[-2].compute()
-        if len(steps) == 1:
-            return self._settle(self._run(slice(0, length), length, {}).contiguous())
+            self._upstream()[-2].compute()
+        else:
+            self._settle(self.values())
+
+    def values(self) -> Tensor:
+        """In a new tensor. The step itself stays as it is."""
+        steps, length = self._upstream(), self.shape[self.axis]
+        if len(steps) == 1 and self.name != "linear":  # which may widen or join its input first
+            return self._run(slice(0, length), length, {}).contiguous()
         results = {step: step.like.new_empty(step.shape) for step in steps if step is self or step._is_worth_keeping()}
         last_reader = {each.source: step for step in steps for each in step.operands if isinstance(each.source, Step)}
         for rows in even_slices(length, max(length * BLOCK_BYTES // max(step.nbytes for step in steps), 1), 1):
             made: dict[Step, Tensor] = {}
             for step in steps:
-                made[step] = step._run(rows, length, made)
-                if step in results:
-                    _rows_of(results[step], step.axis, rows, length).copy_(made[step])
+                out = _rows_of(results[step], step.axis, rows, length) if step in results else None
+                made[step] = step._run(rows, length, made, out)
                 made = {each: block for each, block in made.items() if last_reader.get(each, step) is not step}
-        for step, result in results.items():
-            step._settle(result)
+        for step in list(results)[:-1]:
+            step._settle(results[step])
+        return results[self]
 
     def _upstream(self) -> list["Step"]:
         """Those that it needs, and then itself, in the model's order."""
@@ -150,15 +152,19 @@ class Step:
         return sorted(steps, key=lambda step: step.number)
 
     def _is_worth_keeping(self) -> bool:
+        """On the way to another, to spare its products a second run."""
         is_held = self.result() is not None and not self.is_view
-        return is_held and self.nbytes <= self.pending.most_kept and any(step.is_product for step in self._upstream())
+        return is_held and self.nbytes <= self.pending.large and any(it.name == "linear" for it in self._upstream())
 
-    def _run(self, rows: slice, length: int, made: dict["Step", Tensor]) -> Tensor:
+    def _run(self, rows: slice, length: int, made: dict["Step", Tensor], out: Tensor | None = None) -> Tensor:
         args, kwargs = mapped(lambda each: each.block(rows, length, made), self.call[1:], Operand)
         device, dtype = self.like.device.type, self.autocast
         as_then = None if dtype == _autocast_on(device) else torch.autocast(device, dtype, enabled=dtype is not None)
         with torch.no_grad(), as_then or contextlib.nullcontext():
-            return self.call[0](*args, **kwargs)
+            if out is not None and self.name == "add":
+                return torch.add(*args, **kwargs, out=out)
+            result = self.call[0](*args, **kwargs)
+            return result if out is None else out.copy_(result)
 
     def _settle(self, value: Tensor) -> None:
         self.pending.discard(self)

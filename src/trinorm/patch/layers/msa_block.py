@@ -1,5 +1,6 @@
 """A block that updates an alignment and the pairs from each other, with its dropout and sums inside the kernels."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -19,6 +20,7 @@ from trinorm.patch.proof.shapes import tensors_in
 from trinorm.patch.proof.terms import Terms
 from trinorm.patch.proof.unfit import Unfit
 from trinorm.patch.recipe import Examiner, Recogniser
+from trinorm.patch.spare import given_away
 
 
 class MsaBlock(NamedTuple):
@@ -148,6 +150,11 @@ class MsaSteps(Steps):
         if self._spares_memory and not inplace:
             self._own = y
         return z if inplace else y
+
+    def pass_on(self, child: nn.Module, z: Tensor, *args: Any, **kwargs: Any) -> Any:
+        """Call a child on what `update_pairs` has made, which it may then overwrite."""
+        with contextlib.nullcontext() if is_compiling() else given_away(child, z):
+            return child(z, *args, **kwargs)
 
     def _transition(self, name: str, m: Tensor, mask: Tensor | None) -> Tensor:
         step, inplace = self._recipe.steps[name], not self._call.needs_gradient

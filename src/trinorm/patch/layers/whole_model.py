@@ -1,28 +1,33 @@
 """A whole model's forward. In a prediction, its own operations between the switched modules run in blocks of rows."""
 
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 
 from trinorm.patch import state
 from trinorm.patch.call import Call, Inputs
-from trinorm.patch.deferral import steps
 from trinorm.patch.deferral.mode import deferral
 from trinorm.patch.proof.terms import Terms
 from trinorm.patch.recipe import Examiner, Recipe, Recogniser
 from trinorm.patch.signature import Signature
 from trinorm.runtime.torch.tracing import is_traced, needs_reference
 
-# Larger pairs than these are made again whenever they are needed, which is soon nothing beside the cubic layers.
-_MOST_KEPT = 1 << 30
+# Blocks cost a few passes more, so they are only for results above so many bytes: by default, and with memory="low".
+LARGE = {False: 10**9, True: 256 << 20}
+_SHARE = 64  # or above this share of the memory that the process may use
 
 
 class WholeModel(NamedTuple):
     name: str
     children: tuple[str, ...]  # by which it is known
-    largest: Callable[[Any], int]  # about the bytes of its largest tensors, from its first argument
+    largest: Callable[
+        [Any], tuple[int, torch.device]
+    ]  # its largest tensor's bytes and device, by its first argument
+    last_readers: tuple[str, ...]  # the parts whose inputs it never reads again
 
     def recogniser(self) -> Recogniser:
         def candidates(module: Any, judge: Examiner) -> Iterator[WholeModelRecipe]:
@@ -58,26 +63,31 @@ class WholeModelRecipe(Recipe):
         return Terms(frozenset())
 
     def shortcut(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], is_compiling: bool) -> Any:
-        if (
-            is_traced()
-            or needs_reference()
-            or module.training
-            or self._is_small(args, kwargs)
-            or _has_compiled_part(module)
-        ):
+        is_plain = not (is_traced() or needs_reference() or module.training)
+        large = is_plain and self._large(module, [*args, *kwargs.values()])
+        if not large or _has_compiled_part(module):
             return self.signature.function(module, *args, **kwargs)
-        with deferral(0 if state.options_of(module).get("memory") == "low" else _MOST_KEPT):
+        with deferral(large, [_part(module, path) for path in self.model.last_readers]):
             return self.signature.function(module, *args, **kwargs)
 
     def compute(self, call: Call) -> Any:
         raise NotImplementedError("the shortcut serves every call")
 
-    def _is_small(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        """Then the host sets the pace, and a look at each operation would only slow it."""
+    def _large(self, module: nn.Module, arguments: list[Any]) -> int | None:
+        """The bytes above which a result waits. None if none would, since looking at each operation takes time."""
         try:
-            return self.model.largest([*args, *kwargs.values()][0]) <= steps.BLOCK_BYTES
+            largest, device = self.model.largest(arguments[0])
         except (LookupError, TypeError, ValueError, AttributeError):
-            return True  # the model's own code will say what is wrong with its input
+            return None  # the model's own code will say what is wrong with its input
+        large = LARGE[state.options_of(module).get("memory") == "low"]
+        if device.type == "cuda":
+            capacity = torch.cuda.get_device_properties(device).total_memory
+            large = min(large, int(capacity * torch.cuda.get_per_process_memory_fraction(device)) // _SHARE)
+        return large if largest > large else None
+
+
+def _part(module: nn.Module, path: str) -> Any:
+    return functools.reduce(lambda parent, name: getattr(parent, name, None), path.split("."), module)  # type: ignore[arg-type]
 
 
 def _has_compiled_part(module: nn.Module) -> bool:

@@ -113,10 +113,10 @@ def _boltz_1_msa(block: Any, steps: Steps, given: Inputs, z: Tensor, mask: Any) 
     return steps.add("z_transition", _triangles(steps, z, mask, block.z_dropout if block.training else 0), None), m
 
 
-def _boltz_2_msa(block: Any, steps: Steps, given: Inputs, z: Tensor, mask: Any, kept: Any = _kept) -> Any:
+def _boltz_2_msa(block: Any, steps: Any, given: Inputs, z: Tensor, mask: Any, kept: Any = _kept) -> Any:
     z, m = _exchange(block, steps, given, z, mask, kept)
     flags = {name: given[name] for name in ("use_kernels", "use_flash_attn") if name in given}
-    return block.pairformer_layer(z, mask, given["chunk_size_tri_attn"], **flags), m
+    return steps.pass_on(block.pairformer_layer, z, mask, given["chunk_size_tri_attn"], **flags), m
 
 
 def _boltzgen_msa(block: Any, steps: Steps, given: Inputs, z: Tensor, mask: Any) -> Any:

@@ -2,15 +2,20 @@
 
 from typing import Any
 
+import torch
+
 from trinorm.patch.layers.whole_model import WholeModel
 
 
-def _largest(feats: Any) -> int:
-    """The pairs in fp32, or half of the alignment's one-hot code, of which there is only one."""
+def _largest(feats: Any) -> tuple[int, torch.device]:
+    """The pairs in fp32, or the alignment's one-hot code."""
     *_, sequences, tokens = feats["msa"].shape
-    return int(tokens * max(tokens * 128 * 4, sequences * 33 * 8 // 2))
+    return tokens * max(tokens * 128 * 4, sequences * 33 * 8), feats["msa"].device
 
 
 BOLTZ_2 = WholeModel(
-    "Boltz-2", ("input_embedder", "msa_module", "pairformer_module", "diffusion_conditioning"), _largest
+    "Boltz-2",
+    ("input_embedder", "msa_module", "pairformer_module", "diffusion_conditioning"),
+    _largest,
+    ("confidence_module.pairformer_stack",),
 )
