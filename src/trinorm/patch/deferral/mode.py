@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import threading
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 import torch
@@ -115,12 +115,13 @@ def deferral(large: int, last_readers: Container[nn.Module] = ()) -> Iterator[No
         deferring.mode = outer
 
 
-@contextlib.contextmanager
-def resumed() -> Iterator[None]:
+def resumed(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """For a switched module that runs its own code after all: the deferral that stepped aside for it goes on."""
-    outer, deferring.mode = deferring.mode, deferring.mode or deferring.paused
+    if is_compiling() or deferring.mode or not deferring.paused:
+        return function(*args, **kwargs)
+    deferring.mode = deferring.paused
     try:
-        with (outer is None and deferring.paused) or contextlib.nullcontext():
-            yield
+        with deferring.mode:
+            return function(*args, **kwargs)
     finally:
-        deferring.mode = outer
+        deferring.mode = None
