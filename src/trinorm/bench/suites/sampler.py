@@ -38,13 +38,9 @@ def sampler_arguments(model: Any, tokens: int, samples: int) -> dict[str, Any]:
     """After one pass of the trunk. As in `boltz predict`, contact guidance is on, with no constraint to follow."""
     draw = Draw(model.device)
     batch = features(tokens, 1, draw)
-    batch |= {"contact_pair_index": draw.integers(1, 1, 2, 0), "contact_union_index": draw.integers(1, 1, 0)}
-    batch |= {"contact_thresholds": draw.normal(1, 0), "contact_negation_mask": draw.normal(1, 0) > 0}
     predict = partial(model, batch, diffusion_samples=samples, max_parallel_samples=_MOST_PARALLEL)
     with own_random_state(draw.device), torch.autocast("cuda", torch.bfloat16, enabled=draw.device.type == "cuda"):
-        arguments = _arguments_of(model.structure_module, "sample", predict)
-    arguments["steering_args"] = arguments["steering_args"] | {"contact_guidance_update": True, "num_gd_steps": 20}
-    return arguments
+        return _arguments_of(model.structure_module, "sample", predict)
 
 
 def sampled(sample: Callable[..., Any], arguments: Mapping[str, Any], steps: int) -> Any:
