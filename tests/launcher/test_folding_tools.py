@@ -33,7 +33,7 @@ ACCELERATOR = ["--accelerator", "gpu" if torch.cuda.is_available() else "cpu"]
 BOLTZ_WITH_KERNELS = """
 from boltz.main import Boltz2, cli
 
-assert Boltz2.load_from_checkpoint.__module__ == "trinorm.launcher.boltz"
+assert Boltz2.load_from_checkpoint.__module__ == "trinorm.launcher.checkpoints"
 Boltz2.setup = lambda model, stage: print("use_kernels:", model.use_kernels)
 cli()
 """

@@ -10,7 +10,7 @@ from support.folding import load
 
 from trinorm.bench.suites.boltz_model import TINY
 from trinorm.launcher import protenix_norm, tools, truncated_normal, twister
-from trinorm.launcher.boltz import shorten_start
+from trinorm.launcher.checkpoints import hasten_boltz, hasten_protenix
 from trinorm.launcher.truncated_normal import TruncatedNormal
 from trinorm.patch.state import tensors
 
@@ -114,7 +114,7 @@ def test_boltz_draws_no_weights_that_its_checkpoint_must_replace(tmp_path, monke
     monkeypatch.setattr(own, "on_load_checkpoint", lambda model, checkpoint: None)
     monkeypatch.setattr(initialize, "truncnorm", truncnorm := mock.Mock(wraps=TruncatedNormal(initialize.truncnorm)))
     torch.save({"state_dict": own(**TINY).state_dict(), "pytorch-lightning_version": "2.5.0"}, tmp_path / "weights")
-    shorten_start(quick := type("Quick", (own,), {}), notice=None)
+    hasten_boltz(quick := type("Quick", (own,), {}), notice=None)
 
     def loaded(cls, strict):
         torch.manual_seed(0), np.random.seed(0), truncnorm.reset_mock()
@@ -125,6 +125,25 @@ def test_boltz_draws_no_weights_that_its_checkpoint_must_replace(tmp_path, monke
     for strict in (True, False):
         torch.testing.assert_close(loaded(quick, strict), expected, rtol=0, atol=0)
         assert truncnorm.rvs.called != strict
+
+
+@pytest.mark.parametrize("strict", [True, False])
+def test_nor_does_protenix(strict, monkeypatch):
+    transition, layers = load("protenix.model.modules.primitives").Transition, load("protenix.model.triangular.layers")
+    monkeypatch.setattr(layers, "truncnorm", truncnorm := mock.Mock(wraps=layers.truncnorm))
+
+    class Runner:
+        def __init__(self, configs):
+            torch.manual_seed(0), np.random.seed(0), truncnorm.reset_mock()
+            transition(64, 2)
+
+    def following():
+        Runner(mock.Mock(load_strict=strict))
+        return torch.rand(700).tolist(), np.random.random(700).tolist()
+
+    expected = following()
+    hasten_protenix(Runner)
+    assert following() == expected and truncnorm.rvs.called != strict
 
 
 def test_full_collections_are_rare_only_until_a_tools_first_call_or_fork(launch):

@@ -12,7 +12,7 @@ from typing import Any
 from torch import nn
 
 from trinorm import compat
-from trinorm.launcher.boltz import shorten_start
+from trinorm.launcher.checkpoints import hasten_boltz, hasten_protenix
 from trinorm.launcher.collector import defer_full_collections, leave_imports_alone
 from trinorm.launcher.imports import around_first_import, where_missing
 from trinorm.launcher.precompile.start import start
@@ -33,7 +33,8 @@ def prepare(options: Mapping[str, Any], notice: Callable[[nn.Module], None]) -> 
         defer_full_collections()
     for tool, name in _INITIALIZERS.items():
         around_first_import([name], functools.partial(_as_the_tool_starts, tool, options))
-    around_first_import(["boltz.model.models.boltz2"], functools.partial(_as_boltz_is_defined, notice))
+    _once_defined("boltz.model.models.boltz2", "Boltz2", functools.partial(hasten_boltz, notice=notice))
+    _once_defined("runner.inference", "InferenceRunner", hasten_protenix)
     where_missing("fast_layer_norm_cuda_v2", str(Path(__file__).with_name("protenix_norm.py")))
     if _CUEQUIVARIANCE not in sys.modules and importlib.util.find_spec(_CUEQUIVARIANCE) is None:
         # Boltz and Protenix import this by default, in each call of a layer that is not patched.
@@ -50,11 +51,14 @@ def _as_the_tool_starts(tool: str, options: Mapping[str, Any], module: ModuleTyp
         vars(module)["truncnorm"] = TruncatedNormal(module.truncnorm)
 
 
-@contextlib.contextmanager
-def _as_boltz_is_defined(notice: Callable[[nn.Module], None], module: ModuleType) -> Iterator[None]:
-    yield
-    if "Boltz2" in vars(module):
-        shorten_start(module.Boltz2, notice)
+def _once_defined(path: str, name: str, change: Callable[[Any], None]) -> None:
+    @contextlib.contextmanager
+    def then_change(module: ModuleType) -> Iterator[None]:
+        yield
+        if name in vars(module):
+            change(vars(module)[name])
+
+    around_first_import([path], then_change)
 
 
 @contextlib.contextmanager

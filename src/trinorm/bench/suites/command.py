@@ -35,8 +35,8 @@ _LITTLE_EFFORT = ("--recycling_steps", "0", "--sampling_steps", "2")
 # For an unpatched run whose start is not timed.
 _WITH_A_QUICK_START = """
 from boltz.main import Boltz2, cli
-from trinorm.launcher.boltz import shorten_start
-shorten_start(Boltz2, notice=lambda model: None)
+from trinorm.launcher.checkpoints import hasten_boltz
+hasten_boltz(Boltz2, notice=lambda model: None)
 cli()
 """
 _PATCHED = ("-m", "trinorm_command", "run", "-m", "boltz.main")
