@@ -78,7 +78,7 @@ def test_the_kernels_give_the_models_coordinates(device, monkeypatch):
     assert samplers.report.fused[""] == 1 and samplers.report.fused["score_model"] == 2
 
 
-@pytest.mark.parametrize("samples, most, size", [(3, None, 3), (7, 5, 4), (25, 5, 5)])
+@pytest.mark.parametrize("samples, most, size", [(3, None, 3), (7, 5, 4), (25, 5, 5), (5, 1, 5)])
 def test_samples_run_in_groups(samplers, arguments, samples, most, size):
     assert samplers.agree(arguments, multiplicity=samples, max_parallel_samples=most) == [size]
     assert not samplers.reasons()

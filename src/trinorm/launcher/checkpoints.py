@@ -32,7 +32,13 @@ def hasten_boltz(own: Any, notice: Callable[[nn.Module], None]) -> None:
         super(own, model).on_predict_start()
         notice(model)
 
-    methods = {"load_from_checkpoint": classmethod(load_from_checkpoint), "on_predict_start": on_predict_start}
+    methods: dict[str, Any] = {
+        "load_from_checkpoint": classmethod(load_from_checkpoint),
+        "on_predict_start": on_predict_start,
+    }
+    # Lightning ends by copying the model off the GPU, which takes seconds. The command never looks at it again.
+    if os.path.basename(sys.argv[0]) == "boltz" or sys.argv[0].endswith(os.path.join("boltz", "main.py")):
+        methods["cpu"] = lambda model: model
     for name, method in methods.items():
         if name not in vars(own):
             setattr(own, name, method)

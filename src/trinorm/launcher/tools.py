@@ -57,6 +57,7 @@ def _once_defined(path: str, name: str, change: Callable[[Any], None]) -> None:
         yield
         if name in vars(module):
             change(vars(module)[name])
+            leave_imports_alone()
 
     around_first_import([path], then_change)
 

@@ -21,6 +21,7 @@ _OWN = ("atom_mask", "num_sampling_steps", "multiplicity", "max_parallel_samples
 # The features that say that nothing steers it.
 _CONTACTS = ("contact_pair_index", "contact_union_index", "contact_negation_mask", "contact_thresholds")
 _STEERING = (*_CONTACTS, "template_force", "template_mask_cb")
+_USUAL_GROUP = 5
 _FEWEST_ATOMS = 4  # for one best alignment
 
 
@@ -60,8 +61,11 @@ def _sample(module: Any, given: Inputs, run: Sampling | None, step: Callable[...
     mask, samples, device = given["atom_mask"], given["multiplicity"], given["atom_mask"].device
     first, scales, levels, factors = _schedule(module, given["num_sampling_steps"], device)
     shape, weight, aligns = (samples, mask.shape[1], 3), mask[0].float().square(), bool(module.alignment_reverse_diff)
+    # Boltz's own groups can be larger than it is told: its affinity model asks for one sample at a time, and runs five.
+    most = given["max_parallel_samples"] or samples
+    most = max(most, min(ceil_div(samples, samples % most + 1), _USUAL_GROUP))
     # Groups of one size need one prepared run.
-    size = ceil_div(samples, ceil_div(samples, given["max_parallel_samples"] or samples))
+    size = ceil_div(samples, ceil_div(samples, most))
     network, conditions = module.score_model, {name: each for name, each in given.items() if name not in _OWN}
 
     def drawn() -> Draws:
