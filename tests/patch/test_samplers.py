@@ -240,6 +240,15 @@ def test_openfold3_prepares_once(openfold3, device, structures):
     assert openfold3.agree(openfold3_arguments(device, *structures)) == [3]
 
 
+def test_a_denoiser_with_adapters_prepares_once(openfold3, device):
+    peft = load("peft")
+    config = peft.LoraConfig(r=2, target_modules=["linear_v", "linear_l"], init_lora_weights=False)
+    for sampler in (openfold3.own, openfold3.patched):
+        torch.manual_seed(0)
+        peft.inject_adapter_in_model(config, sampler).eval()
+    openfold3.agree(openfold3_arguments(device, PEPTIDE * 2))
+
+
 def test_openfold3s_cyclic_peptide_and_features_that_disagree(openfold3, device):
     arguments = openfold3_arguments(device, PEPTIDE * 2)
     linear = seeded(openfold3.patched, arguments)[0]

@@ -40,6 +40,8 @@ class Recipe(ABC):
     signature: Signature
     outline: Outline
     sources: Sources
+    # By path, the layers that are like an earlier one, with its path. On meta tensors they have no parts.
+    repeats: dict[str, str] = field(default_factory=dict)
     # By the form of a call. There are several where modules differ in what their code reads, such as `training`.
     proofs: dict[Hashable, list[Proof]] = field(default_factory=dict, init=False, compare=False, repr=False)
     # What the samples' proofs read from the module's parts, by path and name, for the compiler to guard.

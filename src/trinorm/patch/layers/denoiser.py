@@ -112,7 +112,6 @@ class DenoiserRecipe(Recipe):
     eps: float
     window: int
     head_widths: tuple[int, ...]
-    repeats: dict[str, str]  # by path, the layers that are like an earlier one, with its path
 
     @property
     def description(self) -> str:

@@ -1,6 +1,6 @@
 """One run of a module's own code on meta tensors, which costs no memory at any shape."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -50,7 +50,7 @@ def trace(recipe: Recipe, module: nn.Module, form: Form, standing_for: Trace | N
 
     try:
         with own_code("meta tensors"), form.modes():
-            twin = twin_in(form, recipe, module, like, _ONE_CHUNK)
+            twin = twin_in(form, recipe, module, like, _ONE_CHUNK, recipe.repeats)
             tensors = {name: blank(*each[:3]) for name, each in form.blanks.items()}
             given = recipe.probed(twin, {**form.arguments, **tensors})
             for name in (name for name, value in given.items() if isinstance(value, type)):
@@ -81,8 +81,10 @@ def trace(recipe: Recipe, module: nn.Module, form: Form, standing_for: Trace | N
     return Trace(key_of(reads.fingerprint(), steps, facts), watch.sizes, watch.largest, reads, None, watch.terms)
 
 
-def twin_in(form: Form, recipe: Recipe, module: nn.Module, values: Any, chunk: int | None) -> Any:
-    twin = twin_of(module, values, recipe.outline.stand_ins, recipe.called(form.arguments), chunk)
+def twin_in(
+    form: Form, recipe: Recipe, module: nn.Module, values: Any, chunk: int | None, empty: Iterable[str] = ()
+) -> Any:
+    twin = twin_of(module, values, recipe.outline.stand_ins, {*recipe.called(form.arguments), *empty}, chunk)
     for part in parts_of(twin).values() if form.is_sample else ():
         part["training"] = False
     return twin
@@ -92,7 +94,7 @@ def weights_of(recipe: Recipe, twin: nn.Module) -> Iterator[Tensor]:
     """The tensors that the module's own code may use."""
     parts = {"": twin, **dict(state.descendants(twin))}
     for path, name in recipe.tensors_used():
-        if (tensor := state.tensors(parts[path]).get(name)) is not None:
+        if path in parts and (tensor := state.tensors(parts[path]).get(name)) is not None:
             yield tensor
 
 
