@@ -1,5 +1,6 @@
 """The weights, as the kernels read them."""
 
+import collections
 from typing import NamedTuple
 
 import torch
@@ -13,6 +14,7 @@ from trinorm.runtime.sizes import next_power_of_two, round_up
 
 # A kernel may read this many rows past the end of any map.
 SLACK = 128
+MOST_HOPPER_HEADS = 16
 
 
 class Packed(NamedTuple):
@@ -23,26 +25,31 @@ class Packed(NamedTuple):
     map_biases: Tensor | None
     out: Tensor  # transposed, so that it has the shape of a map
     out_bias: Tensor | None
+    counter: Tensor  # zero, for a queue of tiles
     spans: dict[str, slice]  # each map's rows
     options: Options
 
     @property
     def hidden(self) -> int:
-        return int(self.spans["query"].stop)
+        return int(self.spans["query"].stop) if "query" in self.spans else 0
 
 
 def pack_weights(plan: Plan, given: Tensors, options: Options) -> Packed:
-    hidden, width = given["query_weight"].shape
+    """For the bias alone, `given` may have only the norm and `pair_weight`."""
+    given = collections.defaultdict(lambda: None, given)
+    hidden, width = 0 if given["query_weight"] is None else len(given["query_weight"]), len(given["norm_weight"])
     padded, dtype = max(32, next_power_of_two(width)), operand_dtype(options.arithmetic)
-    spans = {name: slice(at * hidden, (at + 1) * hidden) for at, name in enumerate(("query", "key", "value", "gate"))}
+    names = ("query", "key", "value", "gate") if hidden else ()
+    spans = {name: slice(at * hidden, (at + 1) * hidden) for at, name in enumerate(names)}
     if given["pair_weight"] is not None:
         spans["pair"] = slice(4 * hidden, 4 * hidden + options.heads)
     rows = round_up(4 * hidden + options.heads, 32) + SLACK
-    matrices, vectors = plan.new((rows + hidden + SLACK, padded), dtype), plan.new((3 * padded + rows,), torch.float32)
+    matrices, vectors = plan.new((rows + hidden + SLACK, padded), dtype), plan.new((4 * padded + rows,), torch.float32)
     maps, out = matrices.split([rows, hidden + SLACK])
-    norm, out_bias, map_biases = vectors.split([2 * padded, padded, rows])
+    norm, out_bias, counter, map_biases = vectors.split([2 * padded, padded, padded, rows])
     pieces = [Piece(given["norm_weight"], norm[:padded]), Piece(given["norm_bias"], norm[padded:])]
-    pieces += [Piece(given["out_weight"].T, out), Piece(given["out_bias"], out_bias)]
+    pieces += [Piece(given["out_weight"].T, out), Piece(given["out_bias"], out_bias)] if hidden else []
+    pieces += [Piece(None, counter)]
     has_biases = any(given[f"{name}_bias"] is not None for name in spans)
     for name, span in spans.items():
         target = slice(span.start, None) if name == list(spans)[-1] else span
@@ -50,4 +57,4 @@ def pack_weights(plan: Plan, given: Tensors, options: Options) -> Packed:
         pieces += [Piece(given[f"{name}_bias"], map_biases[target])] if has_biases else []
     pack(plan, pieces, options.arithmetic)
     biases = map_biases if has_biases else None, None if given["out_bias"] is None else out_bias
-    return Packed(norm, maps, biases[0], out, biases[1], spans, options)
+    return Packed(norm, maps, biases[0], out, biases[1], counter, spans, options)

@@ -15,9 +15,8 @@ from trinorm.ops.attention.triton.copy import copy_into, with_aligned_rows
 from trinorm.ops.attention.triton.mask import read_mask
 from trinorm.ops.triangle_attention.packing import SLACK, Packed, pack_weights
 from trinorm.ops.triangle_attention.reference import Options, oriented, split_heads
-from trinorm.ops.triangle_attention.triton.finish import finish
+from trinorm.ops.triangle_attention.stages import finish, project
 from trinorm.ops.triangle_attention.triton.finish_backward import finish_backward
-from trinorm.ops.triangle_attention.triton.project import project
 from trinorm.ops.triangle_attention.triton.project_backward import project_backward
 from trinorm.runtime.plan.record import Plan, Tensors
 from trinorm.runtime.sizes import ceil_div, round_up
@@ -167,7 +166,8 @@ def _prepare(plan: Plan, given: Tensors, y: Tensor, dx: Tensor | None, options: 
     plan.require(given["bias"] is None or not options.transpose_bias, "a bias that is given must come transposed")
     pairs = batched(plan, x)
     others = [pairs if y is x else batched(plan, y), None if dx is None else batched(plan, dx)]
-    mask = None if mask is None else oriented(batched_mask(plan, mask, x.shape)[..., None], options)[..., 0]
+    with plan.once():
+        mask = None if mask is None else oriented(batched_mask(plan, mask, x.shape)[..., None], options)[..., 0]
     scale = batched_scale(plan, given["update_scale"], x.shape)
     whole = Rows(oriented(pairs, options), mask, *(oriented(each, options) for each in (scale, *others)))
     return whole, pack_weights(plan, given, options)
@@ -225,7 +225,8 @@ def _as_bias(plan: Plan, bias: Tensor, whole: Rows, packed: Packed) -> Tensor:
 
 def _problem(plan: Plan, rows: Rows, qkv: Tensor, bias: Tensor, options: Options) -> Problem:
     q, k, v = (split_heads(each, options.heads) for each in qkv.chunk(3, -1))
-    keys = read_mask(plan, rows.mask, rows.x.shape[:3])
+    with plan.once():
+        keys = read_mask(plan, rows.mask, rows.x.shape[:3])
     problem = Problem(q, k, v, bias, keys, 1 / math.sqrt(q.shape[-1]), options.arithmetic)
     require_own_kernels(plan, problem)
     return problem
