@@ -81,8 +81,9 @@ def assert_same(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
-# A call of a whole denoiser takes the interpreter five seconds.
-SUBJECTS = [pytest.param(each, marks=[pytest.mark.gpu] if each.name == "denoiser" else []) for each in OPERATIONS]
+# A call of a whole denoiser or Pairformer layer takes the interpreter five seconds.
+_SLOW = ("denoiser", "pairformer")
+SUBJECTS = [pytest.param(each, marks=[pytest.mark.gpu] if each.name in _SLOW else []) for each in OPERATIONS]
 
 
 @pytest.fixture(params=SUBJECTS, ids=lambda operation: operation.name)

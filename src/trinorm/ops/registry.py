@@ -7,6 +7,7 @@ from trinorm.ops.norm.api import NORM
 from trinorm.ops.outer_product_mean.api import OUTER_PRODUCT_MEAN
 from trinorm.ops.pair_bias_attention.api import PAIR_BIAS_ATTENTION
 from trinorm.ops.pair_weighted_average.api import PAIR_WEIGHTED_AVERAGE
+from trinorm.ops.pairformer.api import PAIRFORMER
 from trinorm.ops.reverse_step.api import REVERSE_STEP
 from trinorm.ops.transition.api import TRANSITION
 from trinorm.ops.triangle_attention.api import TRIANGLE_ATTENTION
@@ -21,6 +22,7 @@ OPERATIONS = (
     OUTER_PRODUCT_MEAN,
     PAIR_WEIGHTED_AVERAGE,
     PAIR_BIAS_ATTENTION,
+    PAIRFORMER,
     DIFFUSION_TRANSFORMER,
     DENOISER,
     REVERSE_STEP,

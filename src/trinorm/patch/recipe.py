@@ -35,6 +35,8 @@ class Recipe(ABC):
     keeps_order: ClassVar[bool] = False  # whether its result must lie in memory as the module's own does
     tolerance: ClassVar[float] = 1e-4  # of a row's relative error in fp32
     checked_calls: ClassVar[tuple[int, ...]] = (1,)  # by `verify`. A loop or a whole model has none.
+    # In the place of `proof.prove`, with its arguments, for a recipe whose proof is made of others.
+    own_proof: ClassVar[Callable[..., Proof] | None] = None
     weight_scales: ClassVar[tuple[float, ...]] = (1,)  # one comparison for each
 
     signature: Signature
@@ -120,6 +122,10 @@ class Recipe(ABC):
     def manners(self, own: Outcome) -> Iterable[Manner]:
         """Those that might give the module's own outcome."""
         return [Manner(tensors_in(own.result)[0].dtype)]
+
+    def has_products_in(self, dtype: torch.dtype, own: Outcome) -> bool:
+        """Whether the module's own products with weights have the dtype that trinorm's would."""
+        return own.watch.weight_products <= {dtype}
 
     def agrees(self, own: Tensor, ours: Tensor, narrowest: torch.dtype) -> bool:
         """In a call's own dtypes."""

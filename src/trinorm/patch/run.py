@@ -47,8 +47,8 @@ _OPEN_SIZES = (48, 2048)
 _REFUSED = "refused: "
 
 
-def run(recipe: Recipe, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """The call's result, or `Declined`."""
+def run(recipe: Recipe, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], instead: Any = None) -> Any:
+    """The call's result, or `Declined`. A call that is proved may go to `instead`, in the place of `compute`."""
     compiling = is_compiling()
     if (result := recipe.shortcut(module, args, kwargs, compiling)) is not None:
         return result
@@ -83,6 +83,8 @@ def run(recipe: Recipe, module: Any, args: tuple[Any, ...], kwargs: dict[str, An
 
     call = Call(module, given, weights, manner, needs_gradient)
     call.guards = guards
+    if instead:
+        return instead(call)
     try:
         result = recipe.compute(call)
     except Unserved as unserved:
@@ -166,7 +168,8 @@ def _proof_of(recipe: Recipe, module: Any, form: Form, dtypes: Any, declined: De
         # Kernels that have never run cannot be loaded inside a capture.
         if capturing and not recipe.proofs:
             raise Untimely
-        proving = functools.partial(prove, recipe, module, form, lambda large: not (capturing or (large and is_open)))
+        method = type(recipe).own_proof or prove
+        proving = functools.partial(method, recipe, module, form, lambda large: not (capturing or (large and is_open)))
         # A fresh thread has none of the caller's modes, hooks, profiler or signal handlers.
         device = torch.device("cpu") if capturing else form.device
         in_context = functools.partial(contextvars.copy_context().run, proving)

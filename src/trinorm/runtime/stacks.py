@@ -2,17 +2,23 @@
 
 `Operation.groups` names the inputs that each layer has for itself. In a stack, the first layer's keep their names, and
 the others' are "GROUP.INDEX.NAME". So shapes, cases and tuning need not know the depth.
+
+Where that would take too long to plan, or too much memory for the packed weights, `in_turn` repeats one layer's plan.
 """
 
 import dataclasses
 import functools
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
+from trinorm.runtime.attempt import before_reference
 from trinorm.runtime.operation import Operation
+from trinorm.runtime.plan import passes
 from trinorm.runtime.plan.record import Tensors
+from trinorm.runtime.plan.replay import Runner
+from trinorm.runtime.plan.route import Route
 
 
 @functools.cache
@@ -48,6 +54,40 @@ def stacked(operation: Operation, **depths: int) -> Operation:
         check=check,
         stack_of=operation,
     )
+
+
+def in_turn(operation: Operation, inputs: Tensors, options: Any) -> Any:
+    """A function that runs the operation in place, on a list of one layer's `changing` inputs that are not None.
+
+    Those must be laid out as the ones in `inputs` are. It holds its memory until it is closed.
+    """
+
+    def plan() -> Route:
+        call = dataclasses.replace(operation.forward_call(inputs, options, inplace=True), changing=operation.changing)
+        chosen, names = passes.route_of(operation, call, is_backward=False), operation.inputs
+        slots = [at for at, name in enumerate(names) if name in operation.changing and inputs[name] is not None]
+
+        def by_reference(held: list[Any]) -> list[Any]:
+            before_reference(str(chosen.why_no_kernel))
+            return [_ByReference(chosen.run, held, slots)]
+
+        return chosen._replace(run=by_reference) if chosen.why_no_kernel else chosen
+
+    return passes.run_cached((operation, options, "in turn"), list(inputs.values()), plan)[0]
+
+
+class _ByReference(NamedTuple):
+    run: Runner
+    held: list[Any]
+    slots: list[int]
+
+    def __call__(self, moving: Sequence[Any]) -> None:
+        for slot, tensor in zip(self.slots, moving, strict=True):
+            self.held[slot] = tensor
+        self.run(self.held)
+
+    def close(self) -> None:
+        self.held.clear()
 
 
 def layers_of(tensors: Tensors, group: str) -> list[dict[str, Any]]:

@@ -21,6 +21,7 @@ SUITES = (
     "calls",
     "models",
     "layer",
+    "pairformer",
     "prediction",
     "openfold3",
     "protenix",

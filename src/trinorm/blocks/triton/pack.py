@@ -3,7 +3,8 @@
 Each call packs them anew, because optimizers change them in place.
 """
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import triton
@@ -27,8 +28,23 @@ class Piece(NamedTuple):
     factor: float = 1.0
 
 
+@contextlib.contextmanager
+def packing_together(plan: Plan) -> Iterator[None]:
+    """All that is packed in here takes one launch, ahead of every other step. TF32's own rounding takes another."""
+    plan.pieces = []
+    yield
+    asked, plan.pieces = plan.pieces, None
+    with plan.once(first=True):
+        for rounds in {arithmetic == "tf32" for _, arithmetic in asked}:
+            pieces = [piece for piece, arithmetic in asked if (arithmetic == "tf32") == rounds]
+            pack(plan, pieces, "tf32" if rounds else "ieee")
+
+
 def pack(plan: Plan, pieces: Sequence[Piece], arithmetic: str) -> None:
     """Matrices are rounded as operands of this arithmetic."""
+    if plan.pieces is not None:
+        plan.pieces += [(piece, arithmetic) for piece in pieces]
+        return
     sources = list({id(piece.source): piece.source for piece in pieces if piece.source is not None}.values())
     buffers = {piece.target.untyped_storage(): piece.target.as_strided((1,), (1,), 0) for piece in pieces}
     described = []

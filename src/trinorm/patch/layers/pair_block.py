@@ -21,6 +21,7 @@ from trinorm.patch.proof.terms import Terms
 from trinorm.patch.proof.unfit import Unfit
 from trinorm.patch.proof.watch import Called
 from trinorm.patch.recipe import Examiner, Recipe, Recogniser
+from trinorm.patch.spare import is_given_away
 
 UPDATES = ("tri_mul_out", "tri_mul_in")
 ATTENTIONS = ("tri_att_start", "tri_att_end")
@@ -37,7 +38,7 @@ _SHAPES = {
     "msa": (2, 3, _LENGTH),
     "msa_mask": (2, 3, _LENGTH),
 }
-_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
 class PairBlock(NamedTuple):
@@ -140,7 +141,7 @@ class BlockRecipe(Recipe):
 
     def manners(self, own: Outcome) -> Iterable[Manner]:
         shape = own.given[self.names["pair"]].shape
-        draws = tuple(_DTYPES.index(event[2]) for event in own.watch.events if not event[0].startswith("child"))
+        draws = tuple(DTYPES.index(event[2]) for event in own.watch.events if not event[0].startswith("child"))
         results = [each for each in tensors_in(own.result) if each.shape == shape]
         if not results:
             raise Unfit("it returns no pair representation")
@@ -164,7 +165,7 @@ class Steps:
     def next_draws_dtype(self) -> torch.dtype:
         """In which the model makes its next draw. Its random numbers and their rounding depend on it."""
         details, self._draws = self._call.manner.details, self._draws + 1
-        return _DTYPES[details[self._draws - 1]] if self._draws <= len(details) else torch.float32
+        return DTYPES[details[self._draws - 1]] if self._draws <= len(details) else torch.float32
 
     def drawn_by(self, layer: nn.Module, z: Tensor, shared: int) -> Tensor | None:
         """The scale that this dropout multiplies by, which is what it makes of ones."""
@@ -195,7 +196,8 @@ class Steps:
         if isinstance(step, AttentionRecipe):
             self._keys = self._keys if self._keys[0] is mask else (mask, whole_keys(mask))
             keeps = self._keys[1]
-        overwrites = inplace or (self._spares_memory and z is self._own)
+        is_spare = not call.needs_gradient and is_given_away(call.module, z)
+        overwrites = inplace or is_spare or (self._spares_memory and z is self._own)
         try:
             y = step.apply(call, z, call.weights[name], keeps, **keywords, inplace=overwrites)
         except Unserved:

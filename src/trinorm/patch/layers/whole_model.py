@@ -24,9 +24,7 @@ _SHARE = 64  # or above this share of the memory that the process may use
 class WholeModel(NamedTuple):
     name: str
     children: tuple[str, ...]  # by which it is known
-    largest: Callable[
-        [Any], tuple[int, torch.device]
-    ]  # its largest tensor's bytes and device, by its first argument
+    largest: Callable[[Any], tuple[int, torch.device]]  # its largest tensor's bytes and device, by its first argument
     last_readers: tuple[str, ...]  # the parts whose inputs it never reads again
 
     def recogniser(self) -> Recogniser:

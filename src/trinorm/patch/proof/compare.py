@@ -123,7 +123,7 @@ def compare_as_called(recipe: Recipe, module: nn.Module, form: Form, is_small: b
         if unfit.__cause__ and is_small and recipe.signature.kernels and recipe.covers_children:
             return Manner(products)
         raise
-    if not own.watch.weight_products <= {products}:
+    if not recipe.has_products_in(products, own):
         raise Unfit("its products have another dtype than trinorm's would")
 
     def check(manner: Manner) -> None:

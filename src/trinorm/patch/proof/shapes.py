@@ -68,6 +68,8 @@ def on_meta(name: str, function: Any, args: Any, kwargs: Any, device_type: str) 
     if name == "repeat_interleave" and not tensors[-1].is_meta:
         # The counts have values, since they set the result's shape.
         args, kwargs = mapped(lambda each: each.to("meta"), (args, {**kwargs, "output_size": int(tensors[-1].sum())}))
+    if name == "one_hot":
+        return blank((*args[0].shape, *args[1:], *kwargs.values()), range(args[0].dim() + 1), torch.int64)
     if name in ("cat", "concat", "stack"):
         return _joined(name == "stack", *args, **kwargs)
     first, autocasts = tensors[0], torch.is_autocast_enabled(device_type)

@@ -5,6 +5,7 @@ nothing: a launch needs only their addresses.
 """
 
 import contextlib
+import copy
 import pkgutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -70,6 +71,8 @@ class Plan:
         self.graph_owner: Tensor | None = None
         # Buffers that several stages need, from whichever comes first.
         self.common: dict[str, Tensor] = {}
+        # Where a planner packs all its parts' weights in one launch: what they have asked for so far.
+        self.pieces: list[Any] | None = None
         self._steps: list[Launch | Function] = []
         self._last_steps: list[Function] = []
         self._once: set[int] = set()  # the identities of steps
@@ -111,15 +114,30 @@ class Plan:
         return self._buffers[-1]
 
     @contextlib.contextmanager
-    def once(self) -> Iterator[None]:
-        """A run takes the steps in here when it is prepared, and never again. Any other call takes them in turn.
+    def once(self, *, first: bool = False) -> Iterator[None]:
+        """A run takes the steps in here when it is prepared. Any other call takes them in turn, or `first` of all.
 
         They may use only the inputs that are not `changing`, and buffers that such steps began. No other step may
-        overwrite what they wrote.
+        overwrite what they wrote. But in `stacks.in_turn` they alone read the changing inputs, anew for each layer.
         """
         earlier = set(map(id, self._steps))
         yield
         self._once |= set(map(id, self._steps)) - earlier
+        if first:
+            self._steps.sort(key=lambda step: id(step) in earlier)
+
+    def part(self, planner: Callable[..., None], *arguments: Any) -> None:
+        """Record another operation's steps. Where its Hopper kernels cannot serve, its portable ones do."""
+        backend, steps, pieces = self.backend, self._steps.copy(), copy.copy(self.pieces)
+        try:
+            planner(self, *arguments)
+        except CannotServe:
+            if backend != "hopper":
+                raise
+            self.backend, self._steps, self.pieces = "triton", steps, pieces
+            self._once &= set(map(id, steps))
+            planner(self, *arguments)
+        self.backend, self.common = backend, {}
 
     def launch(self, kernel: Any, grid: Sequence[int], *pointers: Any, **settings: Any) -> None:
         """The arguments are `Launch`'s."""

@@ -75,9 +75,8 @@ def project_worker(arguments, WORKER: gl.constexpr, S: gl.constexpr):
 
     tile = queue.first_tile()
     following = locate(tile, padded_rows, tiles_per_row, 64 * S.runs)
-    xs.request(following, tile < tiles)
-    # x was complete before the weights were packed, so only what follows has to wait for them.
     wait_for_earlier_kernels()
+    xs.request(following, tile < tiles)
     if WORKER == 0:
         mbarrier.expect(weights_ready, S.groups * S.x_blocks * Inputs.block_type.nbytes)
         load_matrix(Inputs, S.first_group, weights, weights_ready, S.groups, S.x_blocks)

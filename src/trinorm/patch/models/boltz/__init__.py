@@ -11,10 +11,13 @@ from trinorm.patch.call import Inputs
 from trinorm.patch.layers.alignment import AlignmentLayer
 from trinorm.patch.layers.msa_block import MsaBlock
 from trinorm.patch.layers.pair_block import COLUMNS, ROWS, TRIANGLES, PairBlock, Steps, shared_along
+from trinorm.patch.layers.pair_stack import PairStack
 from trinorm.patch.layers.sampler import Sampler
 from trinorm.patch.layers.single_layer import Length, SingleLayer, adaptive, under, with_tokens
+from trinorm.patch.layers.stack_layer import StackLayer, pair_masks
 from trinorm.patch.models.boltz.denoiser import denoisers_of
 from trinorm.patch.models.boltz.loop import SAMPLER
+from trinorm.patch.models.boltz.templates import TEMPLATES
 from trinorm.patch.models.boltz.whole import BOLTZ_2
 from trinorm.patch.models.model import Model
 from trinorm.patch.proof.form import Blank, dense
@@ -99,6 +102,24 @@ _BLOCKS = (
 )
 
 
+def _draw(steps: Steps, z: Tensor) -> None:
+    for name in TRIANGLES:
+        _noise(steps, z, ROWS if name == "tri_att_end" else COLUMNS)
+
+
+def _masks(given: Inputs) -> dict[str, Tensor | None]:
+    return pair_masks(given["pair_mask"]) | ({"single_attention": _kept_keys(given["mask"])} if "s" in given else {})
+
+
+_LAYER = StackLayer(_PAIRS, _masks, draw=_draw)
+_STACK_LAYERS = (
+    _LAYER._replace(block=_BOLTZ_2, single=("attention", "transition_s", "pre_norm_s"), single_in_fp32=True),
+    _LAYER._replace(block=_BLOCKS[2], single=("attention", "transition_s")),
+    _LAYER,
+)
+_STACKS = tuple(PairStack("layers", each) for each in _STACK_LAYERS)
+
+
 # MSA layers
 
 
@@ -159,13 +180,17 @@ _MSA_LAYERS: tuple[AlignmentLayer | MsaBlock, ...] = (
 # Attention with a pair bias, and diffusion layers
 
 
+def _kept_keys(mask: Tensor) -> Tensor:
+    """It adds `1e6 * (mask - 1)`, which keeps the keys with a row's largest entry, and leaves their logits."""
+    return mask >= mask.amax(-1, keepdim=True)
+
+
 def _by_sample(inputs: dict[str, Any], samples: Any) -> dict[str, Any] | None:
     """Its batches hold each structure's samples in turn."""
     pair, mask = inputs["pair"], inputs["mask"]
     if pair is None or mask is None or (inputs["x"].dim(), pair.dim(), mask.dim()) != (3, 4, 2):
         return None
-    # It adds `1e6 * (mask - 1)`, which keeps the keys with a row's largest entry, and leaves their logits.
-    inputs["mask"] = mask >= mask.amax(-1, keepdim=True)
+    inputs["mask"] = _kept_keys(mask)
     if samples == 1:
         return inputs
     others = {name: tensor for name, tensor in inputs.items() if name != "pair" and tensor is not None}
@@ -272,7 +297,7 @@ _LAYERS = (
 
 _SAMPLING = (*denoisers_of(_LAYERS[-1].roles), SAMPLER, Sampler("BoltzGen", "sample", "score_model"))
 MODEL = Model(
-    tuple(each.recogniser() for each in (*_BLOCKS, *_MSA_LAYERS, *_LAYERS, *_SAMPLING, BOLTZ_2)),
+    (*(each.recogniser() for each in (*_BLOCKS, *_STACKS, *_MSA_LAYERS, *_LAYERS, *_SAMPLING, BOLTZ_2)), TEMPLATES),
     (
         *(KernelFlag(name, cuequivariance=True) for name in ("use_kernels", "use_cuequiv_mul", "use_cuequiv_attn")),
         KernelFlag("conditioning_cache", None),

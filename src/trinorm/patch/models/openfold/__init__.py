@@ -10,6 +10,7 @@ from trinorm.patch.call import Declined, Inputs
 from trinorm.patch.layers.alignment import AlignmentLayer
 from trinorm.patch.layers.msa_block import MsaBlock
 from trinorm.patch.layers.pair_block import ATTENTIONS, ROWS, TRIANGLES, UPDATES, PairBlock, Steps
+from trinorm.patch.layers.pair_stack import PairStack
 from trinorm.patch.layers.single_layer import (
     SingleLayer,
     Widths,
@@ -19,6 +20,7 @@ from trinorm.patch.layers.single_layer import (
     under,
     with_windows,
 )
+from trinorm.patch.layers.stack_layer import StackLayer, pair_masks
 from trinorm.patch.layers.triangle_attention import whole_keys
 from trinorm.patch.models.model import Model
 from trinorm.patch.models.openfold.denoiser import SAMPLER, denoiser_of, wants_fp32_attention
@@ -63,6 +65,26 @@ _PAIRS = PairBlock(
     dropouts=("ps_dropout_row_layer",),
 )
 _BLOCKS = (_PAIRS, _PAIRS._replace(inputs={"t": "pair", "mask": "pair_mask"}, forward=_templates))
+
+
+def _masks(given: Inputs) -> dict[str, Tensor | None]:
+    pair, single = given["pair_mask"], given["single_mask"]
+    transitions = {"transition": pair, "single_transition": single} if given["_mask_trans"] else {}
+    return {**pair_masks(pair), "single_attention": whole_keys(single), **transitions}
+
+
+_STACK = PairStack(
+    "blocks",
+    StackLayer(
+        _PAIRS._replace(inputs={"s": "single", "z": "pair", "single_mask": "mask", "pair_mask": "pair_mask"}),
+        _masks,
+        ("attn_pair_bias", "single_transition"),
+        "pair_stack",
+        single_in_fp32=True,
+        transpose_bias=True,
+        spent=lambda given: ("s", "z")[: 2 - bool(given.get("use_cueq_triangle_kernels"))] * given["inplace_safe"],
+    ),
+)
 
 
 # MSA layers
@@ -234,7 +256,7 @@ _ATOM_ROLES = {
 }
 _DIFFUSION = (_LAYER, _ATOMS, denoiser_of(_LAYER.roles, _ATOM_ROLES), SAMPLER)
 MODEL = Model(
-    tuple(each.recogniser() for each in (*_BLOCKS, *_MSA_LAYERS, _ATTENTION, *_DIFFUSION)),
+    tuple(each.recogniser() for each in (*_BLOCKS, _STACK, *_MSA_LAYERS, _ATTENTION, *_DIFFUSION)),
     (
         KernelFlag("use_cueq_triangle_kernels", cuequivariance=True, in_place="ignored"),
         KernelFlag("use_cuequivariance_multiplicative_update", cuequivariance=True, in_place="new tensor"),

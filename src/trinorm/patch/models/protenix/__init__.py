@@ -11,6 +11,7 @@ from trinorm.patch.layers.alignment import AlignmentLayer
 from trinorm.patch.layers.linear_maps import NEEDS_GRADIENT
 from trinorm.patch.layers.msa_block import MsaBlock
 from trinorm.patch.layers.pair_block import ROWS, TRIANGLES, PairBlock, Steps, shared_along
+from trinorm.patch.layers.pair_stack import PairStack
 from trinorm.patch.layers.single_layer import (
     SingleLayer,
     Widths,
@@ -20,6 +21,7 @@ from trinorm.patch.layers.single_layer import (
     under,
     with_windows,
 )
+from trinorm.patch.layers.stack_layer import StackLayer, pair_masks
 from trinorm.patch.models.model import Model
 from trinorm.patch.models.openfold import MAPS
 from trinorm.patch.models.protenix.denoiser import SAMPLER, denoiser_of
@@ -55,6 +57,15 @@ def _pairformer(block: Any, steps: Steps, given: Inputs, z: Tensor, mask: Any) -
 
 BLOCK = PairBlock(
     "Protenix", {"s": "single", "z": "pair", "pair_mask": "pair_mask"}, _pairformer, (*TRIANGLES, "pair_transition")
+)
+_PAIRS = StackLayer(
+    BLOCK,
+    lambda given: pair_masks(given["pair_mask"]),
+    spent=lambda given: ("z",) * (given["inplace_safe"] and given["triangle_multiplicative"] != "cuequivariance"),
+)
+_STACKS = (
+    PairStack("blocks", _PAIRS._replace(single=("attention_pair_bias", "single_transition"))),
+    PairStack("blocks", _PAIRS),
 )
 
 
@@ -195,7 +206,7 @@ def _layer_norm(self: Any, input: Tensor) -> Tensor:
 
 _DIFFUSION = (_LAYER, _ATOMS, denoiser_of(_LAYER.roles), SAMPLER)
 MODEL = Model(
-    tuple(each.recogniser() for each in (BLOCK, *_MSA_LAYERS, _ATTENTION, *_DIFFUSION)),
+    tuple(each.recogniser() for each in (BLOCK, *_STACKS, *_MSA_LAYERS, _ATTENTION, *_DIFFUSION)),
     (
         KernelFlag("triangle_multiplicative", "torch", "cuequivariance", in_place="new tensor"),
         KernelFlag("triangle_attention", "torch", "cuequivariance"),
