@@ -4,7 +4,6 @@ That gives zeros unless something is not finite. So the pass is skipped only whe
 for any sum to overflow, and the random numbers that its stack would have drawn are drawn all the same.
 """
 
-import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -80,8 +79,7 @@ class TemplatesRecipe(Recipe):
             mask = feats.get("template_mask") if type(feats) is dict else None
             if type(mask) is Tensor and mask.dim() == 3 and mask.shape[1] == 1 and not mask.any():
                 return None
-        with contextlib.nullcontext() if is_compiling else resumed():
-            return self.signature.function(module, *args, **kwargs)
+        return resumed(self.signature.function, module, *args, **kwargs)
 
     def own_proof(self, module: nn.Module, form: Form, may_compute: Callable[[bool], bool]) -> Proof:  # type: ignore[override]
         """With random weights, features and results of its stack, a small call of the same operations gives zeros."""
