@@ -13,6 +13,7 @@ SUITES = (
     "sweep",
     "cards",
     "memory",
+    "fit",
     "attention",
     "transition",
     "msa",
