@@ -15,7 +15,7 @@ from trinorm.ops.denoiser.weights import GROUPS, JOINT_NAMES, TRANSFORMERS
 from trinorm.patch import state
 from trinorm.patch.call import CHANGED, Call, Declined, Inputs
 from trinorm.patch.layers.origin import Origin
-from trinorm.patch.layers.sampling import Prepared, Sampling, under_way
+from trinorm.patch.layers.sampling import TOO_LARGE, Prepared, Sampling, under_way
 from trinorm.patch.layers.single_layer import Length
 from trinorm.patch.proof.form import Blank
 from trinorm.patch.proof.probe import Probe
@@ -196,7 +196,7 @@ class DenoiserRecipe(Recipe):
             return call.launch(denoiser, x, {**shared, "fourier_weight": shared["fourier_weight"].flatten()})
         except torch.OutOfMemoryError:
             run.forget()
-            return Declined("a prepared run does not fit in memory")
+            return TOO_LARGE
 
     def terms(self, twin: Any, given: Inputs) -> Terms:
         own, count_eps = self.model.terms(twin, given), self.model.options.get("count_eps", 1)

@@ -12,7 +12,7 @@ from trinorm.ops.reverse_step.api import reverse_step
 from trinorm.patch import state
 from trinorm.patch.call import OTHER_ARGUMENTS, Call, Declined, Inputs, Unserved, kernel_obstacle
 from trinorm.patch.layers.denoiser import DenoiserRecipe
-from trinorm.patch.layers.sampling import sampling
+from trinorm.patch.layers.sampling import sampled
 from trinorm.patch.proof.loops import IN_FP32, Loop, described, prove_loop
 from trinorm.patch.proof.shapes import mapped, tensors_in
 from trinorm.patch.proof.terms import Terms
@@ -77,15 +77,13 @@ class SamplerRecipe(Recipe):
     def fall_back(self, own: Any, module: Any, args: Any, kwargs: Any, declined: Declined) -> Any:
         if torch.compiler.is_compiling():
             return own(module, *args, **kwargs)
-        with sampling():
-            return own(module, *args, **kwargs)
+        return sampled(lambda run: own(module, *args, **kwargs))
 
     def shortcut(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], is_compiling: bool) -> Any:
         if is_traced() or needs_reference():
             return Declined("it is under a transform or a tracer")
         if self.model.loop is None:
-            with sampling():
-                return self.signature.function(module, *args, **kwargs)
+            return sampled(lambda run: self.signature.function(module, *args, **kwargs))
         given = self.signature.bind(args, kwargs)
         if given is None or any(isinstance(each, Missing) for each in given.values()):
             return OTHER_ARGUMENTS
@@ -103,8 +101,8 @@ class SamplerRecipe(Recipe):
             except Unserved:
                 return reverse_step(*args, **kwargs)
 
-        with sampling() as run, torch.no_grad():
-            return self._loop.sample(call.module, call.given, run, step)
+        with torch.no_grad():
+            return sampled(lambda run: self._loop.sample(call.module, call.given, run, step))
 
     def _disproved(self, module: Any, given: Inputs) -> Declined | None:
         key, parts = (id(type(module)), described(given, with_shapes=True)), {"": vars(module)}
