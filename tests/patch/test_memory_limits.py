@@ -60,17 +60,16 @@ def _peak(tool, model, tokens, limit=float("inf")):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [128, 512])
 @pytest.mark.parametrize("tool", fit.TOOLS)
-def test_no_limit_stops_only_the_patched_model(tool, device):
+def test_no_limit_stops_only_the_patched_model(tool, tokens, device):
     model, weights = _model(tool, device), torch.cuda.memory_allocated()
-    for tokens in 128, 512:
-        rest = _peak(tool, model, tokens) - weights
-        limits = [weights + share * rest for share in (1.3, 1.1, 0.9, 0.7, 0.5, 0.3)]
-        trinorm.patch(model)
-        too_low = [limit for limit in limits if not _peak(tool, model, tokens, limit)]
-        trinorm.unpatch(model)
-        print(f"{tool}, {tokens} tokens: patched, it fits in all but {too_low} of {limits}")
-        assert limits[0] not in too_low and not [limit for limit in too_low if _peak(tool, model, tokens, limit)]
+    rest = _peak(tool, model, tokens) - weights
+    limits = [weights + share * rest for share in (1.2, 0.9, 0.6, 0.3)]
+    trinorm.patch(model)
+    too_low = [limit for limit in limits if not _peak(tool, model, tokens, limit)]
+    trinorm.unpatch(model)
+    assert limits[0] not in too_low and not [limit for limit in too_low if _peak(tool, model, tokens, limit)]
 
 
 @pytest.mark.gpu
