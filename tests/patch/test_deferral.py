@@ -16,6 +16,7 @@ from trinorm.patch.deferral.joins import linear_of_joined
 from trinorm.patch.deferral.mode import deferral
 from trinorm.patch.deferral.steps import Deferred
 from trinorm.patch.layers import whole_model
+from trinorm.patch.models.boltz.whole import BOLTZ_2
 
 LENGTH, WIDTH = 7, 4
 
@@ -60,7 +61,7 @@ _OPERATIONS = (
     lambda x, y: x.unsqueeze(1).squeeze(1).detach(),
     lambda x, y: x.float(),
     lambda x, y: x.mul_(0.5),
-    lambda x, y: F.relu(x, inplace=True),
+    lambda x, y: F.relu(x, True),
     lambda x, y: torch.add(y.clone(), 1, out=x),
     _set_row,
 )
@@ -182,6 +183,36 @@ def test_compiled_code_gets_the_values_and_shows_what_it_overwrites(x):
         first, second = x * 2, x * 2
         actual = torch.compile(overwrite, backend="eager")(first, x)
     torch.testing.assert_close((actual, second), (expected, expected))
+
+
+class _Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 2
+
+
+def _plus_one(x: torch.Tensor) -> torch.Tensor:
+    return x + 1
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@pytest.mark.parametrize("is_scripted", [False, True])
+def test_a_model_whose_code_bypasses_python_runs_again_at_once(x, is_scripted, monkeypatch):
+    class Fork(nn.Module):
+        def forward(self, feats):
+            return after(feats["x"] * torch.rand((), device=x.device))
+
+    def predict():
+        torch.manual_seed(0)
+        return model({"msa": x[..., 0], "x": x}), torch.rand(1, device=x.device)
+
+    monkeypatch.setattr(whole_model, "LARGE", {False: 400})
+    model, after = Fork().eval(), torch.jit.script(_plus_one) if is_scripted else _Doubled.apply
+    for name in BOLTZ_2.children:
+        model.add_module(name, nn.Identity())
+    expected, report = predict(), trinorm.patch(model)
+    torch.testing.assert_close([predict(), predict()], [expected, expected])
+    assert "" in report.switched and report.fell_back == ({"": {steps.BYPASSED: 2}} if is_scripted else {})
 
 
 def test_a_boltz_prediction_is_the_same(device, monkeypatch):

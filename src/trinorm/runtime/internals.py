@@ -53,6 +53,17 @@ def allocator(like: Tensor, device: torch.device) -> Callable[[], Tensor]:
     return functools.partial(torch.empty_strided, like.shape, like.stride(), dtype=like.dtype, device=device)
 
 
+_take_storage = private("torch._C:_set_storage_access_error_msg")
+
+
+def withhold_values(tensor: Tensor, message: str) -> None:
+    """Any use of them, from C++ too, then raises this message. Failing that, floats are NaN."""
+    if _take_storage:
+        _take_storage(tensor, message)
+    elif tensor.is_floating_point():
+        tensor.fill_(torch.nan)
+
+
 # `os.environ` takes 0.7 µs to find that a name is missing.
 _environment = private("os:environ._data")
 

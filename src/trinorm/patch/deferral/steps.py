@@ -12,11 +12,14 @@ import torch
 from torch import Tensor
 
 from trinorm.patch.proof.shapes import mapped, tensors_in
+from trinorm.runtime.internals import withhold_values
 from trinorm.runtime.sizes import even_slices
 
 BLOCK_BYTES = 256 << 20
 # All that a deferred tensor tells without being computed.
 QUERIES = frozenset({"shape", "size", "dim", "ndim", "numel", "__len__", "dtype", "device", "is_cuda", "requires_grad"})
+
+BYPASSED = "TorchScript or an extension was given a result that trinorm had not computed yet"
 
 _numbers = itertools.count()
 
@@ -112,6 +115,7 @@ class Step:
     def deferred(self) -> Tensor:
         """Its result. That is computed now if waiting would hold on to more memory than it saves."""
         tensor = self.like.new_empty(()).expand(self.shape).as_subclass(Deferred)
+        withhold_values(tensor, BYPASSED)
         tensor.step, self.result = self, weakref.ref(tensor)
         self.pending.add(self)
         sources = [each.source for step in self._upstream() for each in step.operands if each.axis is not None]

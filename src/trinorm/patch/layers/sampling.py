@@ -1,20 +1,18 @@
 """What a sampler's call keeps from one step to the next: its prepared denoiser, and what that was prepared from."""
 
 import contextlib
-import random
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy
 import torch
 from torch import Tensor, nn
 
 from trinorm.patch.call import Call, Declined
+from trinorm.patch.draws import rewinder
 from trinorm.patch.layers.origin import Origin
 from trinorm.runtime.sizes import ceil_div
 from trinorm.runtime.torch.run import Run
-from trinorm.runtime.torch.tracing import is_capturing
 
 TOO_LARGE = Declined("a prepared run does not fit in memory")
 
@@ -86,18 +84,14 @@ def sampling() -> Iterator[Sampling]:
 
 def sampled(sample: Callable[[Sampling], Any]) -> Any:
     """If the prepared run leaves the loop too little memory, all is done again without one, on the same numbers."""
-    generators = [torch.default_generator, *(() if is_capturing() else torch.cuda.default_generators)]
-    torchs, pythons, numpys = [each.get_state() for each in generators], random.getstate(), numpy.random.get_state()
+    rewind = rewinder()
     with sampling() as run:
         try:
             return sample(run)
         except torch.OutOfMemoryError:
             if run.prepared is None:
                 raise
-    for generator, state in zip(generators, torchs, strict=True):
-        generator.set_state(state)
-    random.setstate(pythons)
-    numpy.random.set_state(numpys)
+    rewind()
     with sampling() as run:
         run.declined = TOO_LARGE
         return sample(run)

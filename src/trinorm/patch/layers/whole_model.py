@@ -1,6 +1,7 @@
 """A whole model's forward. In a prediction, its own operations between the switched modules run in blocks of rows."""
 
 import functools
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -9,8 +10,10 @@ import torch
 from torch import nn
 
 from trinorm.patch import state
-from trinorm.patch.call import Call, Inputs
+from trinorm.patch.call import Call, Declined, Inputs
 from trinorm.patch.deferral.mode import deferral
+from trinorm.patch.deferral.steps import BYPASSED
+from trinorm.patch.draws import rewinder
 from trinorm.patch.proof.terms import Terms
 from trinorm.patch.recipe import Examiner, Recipe, Recogniser
 from trinorm.patch.signature import Signature
@@ -19,6 +22,8 @@ from trinorm.runtime.torch.tracing import is_traced, needs_reference
 # Blocks cost a few passes more, so they are only for results above so many bytes: by default, and with memory="low".
 LARGE = {False: 10**9, True: 256 << 20}
 _SHARE = 64  # or above this share of the memory that the process may use
+
+_bypassed: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # models whose code must have every result at once
 
 
 class WholeModel(NamedTuple):
@@ -65,8 +70,17 @@ class WholeModelRecipe(Recipe):
         large = is_plain and self._large(module, [*args, *kwargs.values()])
         if not large or _has_compiled_part(module):
             return self.signature.function(module, *args, **kwargs)
-        with deferral(large, [_part(module, path) for path in self.model.last_readers]):
-            return self.signature.function(module, *args, **kwargs)
+        if module not in _bypassed:
+            rewind = rewinder()
+            try:
+                with deferral(large, [_part(module, path) for path in self.model.last_readers]):
+                    return self.signature.function(module, *args, **kwargs)
+            except RuntimeError as error:
+                if BYPASSED not in str(error):
+                    raise
+            _bypassed.add(module)
+            rewind()
+        return Declined(BYPASSED)
 
     def compute(self, call: Call) -> Any:
         raise NotImplementedError("the shortcut serves every call")
