@@ -44,7 +44,7 @@ def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
 
 
 def _table_of_checks(checks: list[tuple[str, str, int]]) -> list[str]:
-    by_kind = defaultdict(list)
+    by_kind: dict[str, list[list[str]]] = defaultdict(list)
     for subject, reason, count in checks:
         by_kind[subject] += [reason.split(" ", 2)] * count
     rows = [(kind, str(len(each)), *max(each, key=lambda row: float(row[0]))) for kind, each in by_kind.items()]

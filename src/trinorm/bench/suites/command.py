@@ -60,7 +60,7 @@ class _Runs:
     def __init__(self, sizes: Mapping[str, Any], one: _Job, screen: _Job | None, device: torch.device) -> None:
         from trinorm.bench.suites.boltz_cache import write_cache
 
-        self._one, self._screen, self._on_gpu = one, screen, device.type == "cuda"
+        self._one, self._on_gpu = one, device.type == "cuda"
         self._path = Path(tempfile.mkdtemp(prefix="trinorm-bench-"))
         weakref.finalize(self, shutil.rmtree, self._path)
         write_cache(self._path / "cache", sizes, device, affinity_blocks=8 if screen else 0)
@@ -79,9 +79,9 @@ class _Runs:
             unpatched, {"trinorm": partial(self._run, self._one, _PATCHED), "trinorm, empty caches": self._cold}
         )
 
-    def screen(self) -> Contest:
+    def screen(self, job: _Job) -> Contest:
         self._cold()
-        return self._contest(self._peers_first(), {"trinorm": partial(self._run, self._screen, _PATCHED)})
+        return self._contest(self._peers_first(), {"trinorm": partial(self._run, job, _PATCHED)})
 
     def _contest(self, unpatched: _Result, ours: Mapping[str, Any]) -> Contest:
         runs = {**ours, self._peer: lambda: unpatched}
@@ -151,7 +151,7 @@ def _cases(scale: Scale) -> Iterator[Case]:
     runs = functools.cache(partial(_Runs, TINY if scale == "tiny" else FULL, one, screen))
     yield Case(f"{one.residues} residues", lambda device: runs(device).one_protein(), clocks=())
     if screen:
-        yield Case(f"{screen.residues} residues with affinities", lambda device: runs(device).screen(), clocks=())
+        yield Case(f"{screen.residues} residues with affinities", lambda device: runs(device).screen(screen), clocks=())
 
 
 def _summary(rows: Sequence[Row]) -> Iterator[str]:
