@@ -1,6 +1,8 @@
 """What a call saves, and its backward pass. Eager calls and the custom operators share both."""
 
+import atexit
 import functools
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,6 +18,16 @@ from trinorm.runtime.torch.tracing import PLAIN_TYPES, are_plain_types, is_trace
 
 # Each operation's operator for its backward pass: from the saved and upstream tensors, the shapes and the options.
 traced_backward: dict[Operation, Callable[[list[Any], list[Shape | None], Any], list[Any]]] = {}
+
+
+@atexit.register
+def _let_autograd_finish() -> None:
+    """After a backward pass has returned, a GPU's thread still has to free its Python objects, such as our `ctx`.
+
+    If that thread first gets the GIL once Python is finalizing, the process aborts. Nothing says when it is done.
+    """
+    if torch.cuda.is_initialized():
+        time.sleep(0.02)
 
 
 class Saving:
