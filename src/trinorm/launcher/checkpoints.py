@@ -8,6 +8,7 @@ import threading
 import zipfile
 from collections import Counter
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -15,6 +16,10 @@ import torch
 from torch import nn
 
 from trinorm.launcher.twister import are_known, skip_numpy, skip_torch
+
+
+def is_boltzs_command() -> bool:
+    return Path(sys.argv[0]).name == "boltz" or Path(sys.argv[0]).match("boltz/main.py")
 
 
 def hasten_boltz(own: Any, notice: Callable[[nn.Module], None]) -> None:
@@ -37,7 +42,7 @@ def hasten_boltz(own: Any, notice: Callable[[nn.Module], None]) -> None:
         "on_predict_start": on_predict_start,
     }
     # Lightning ends by copying the model off the GPU, which takes seconds. The command never looks at it again.
-    if os.path.basename(sys.argv[0]) == "boltz" or sys.argv[0].endswith(os.path.join("boltz", "main.py")):
+    if is_boltzs_command():
         methods["cpu"] = lambda model: model
     for name, method in methods.items():
         if name not in vars(own):

@@ -12,7 +12,7 @@ from typing import Any
 from torch import nn
 
 from trinorm import compat
-from trinorm.launcher.checkpoints import hasten_boltz, hasten_protenix
+from trinorm.launcher.checkpoints import hasten_boltz, hasten_protenix, is_boltzs_command
 from trinorm.launcher.collector import defer_full_collections, leave_imports_alone
 from trinorm.launcher.imports import around_first_import, where_missing
 from trinorm.launcher.precompile.start import start
@@ -31,6 +31,9 @@ def prepare(options: Mapping[str, Any], notice: Callable[[nn.Module], None]) -> 
     # A tool's own command has begun to import it before torch, and its model's first call ends its start.
     if not sys.modules.keys().isdisjoint((*_INITIALIZERS, "runner.batch_inference")):
         defer_full_collections()
+    # Its model's files come only after seconds of other imports.
+    if is_boltzs_command() and "predict" in sys.argv:
+        start("boltz", options)
     for tool, name in _INITIALIZERS.items():
         around_first_import([name], functools.partial(_as_the_tool_starts, tool, options))
     _once_defined("boltz.model.models.boltz2", "Boltz2", functools.partial(hasten_boltz, notice=notice))
