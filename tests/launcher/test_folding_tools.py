@@ -104,14 +104,14 @@ def assert_only_the_device_kept_kernels_out(lines):
     assert [line for line in lines[1:] if not re.search(f"{expected}|has no kernel for it", line)] == []
 
 
-def assert_every_layer_ran_fused(lines, *, trunk_passes, other_pair_blocks, diffusion_steps):
-    """The command fixes 64 layers and 4 MSA layers. The checkpoint has a template layer."""
-    calls, pair_blocks = fused_calls(lines), trunk_passes * (64 + 4 + 1) + other_pair_blocks
+def assert_every_layer_ran_fused(lines, *, trunk_passes, other_stacks, diffusion_steps):
+    """The command fixes 4 MSA layers, each with a pair block."""
+    calls, pair_blocks = fused_calls(lines), trunk_passes * 4
     assert_only_the_device_kept_kernels_out(lines)
     assert calls["pair block"] == pair_blocks
     assert calls["triangle_multiply"] == calls["triangle_attention"] == 2 * pair_blocks
-    assert calls["transition"] >= pair_blocks + 64 * trunk_passes
-    assert calls["Boltz's attention with pair bias"] >= 64 * trunk_passes
+    assert calls["pair stack"] == trunk_passes + other_stacks
+    assert f"empty template pass ({trunk_passes} calls)" in lines[0]
     assert calls["Boltz's denoiser"] >= diffusion_steps
     assert calls.get("Boltz's sampler", 0) == 2 * torch.cuda.is_available()
 
@@ -124,8 +124,8 @@ def test_boltz_predict_on_two_devices_writes_structures(boltz):
     _, errors = boltz("boltz", "predict", "inputs", *LITTLE_EFFORT, *ACCELERATOR, *devices, "--num_workers", 1)
     for name, sequence in sequences.items():
         assert_structure(boltz.folder / "boltz_results_inputs" / "predictions" / name, sequence)
-    # Each input also passes the confidence module's block.
-    assert_every_layer_ran_fused(boltz.closing_lines(errors), trunk_passes=2, other_pair_blocks=2, diffusion_steps=4)
+    # Each input also passes the confidence module's stack.
+    assert_every_layer_ran_fused(boltz.closing_lines(errors), trunk_passes=2, other_stacks=2, diffusion_steps=4)
 
 
 def test_boltz_and_its_affinity_model_never_import_an_installed_cuequivariance(boltz):
@@ -139,7 +139,7 @@ def test_boltz_and_its_affinity_model_never_import_an_installed_cuequivariance(b
     assert_structure(results, "GAS")
     assert math.isfinite(json.loads((results / "affinity_bound.json").read_text())["affinity_pred_value"])
     # The second model makes six passes. The confidence module runs for three samples, and the affinity module once.
-    assert_every_layer_ran_fused(boltz.closing_lines(errors), trunk_passes=7, other_pair_blocks=4, diffusion_steps=4)
+    assert_every_layer_ran_fused(boltz.closing_lines(errors), trunk_passes=7, other_stacks=4, diffusion_steps=4)
 
 
 @pytest.mark.parametrize(
@@ -155,7 +155,8 @@ def test_the_other_tools_commands_write_structures(launch, tool, structure):
     lines = launch.closing_lines(errors)
     assert_only_the_device_kept_kernels_out(lines)
     calls = fused_calls(lines)
-    assert calls["triangle_multiply"] == calls["triangle_attention"] >= 2 * calls["pair block"] >= 12
+    assert calls["triangle_multiply"] == calls["triangle_attention"] >= 2 * calls["pair block"] > 0, calls
+    assert calls["pair stack"] >= 2, calls
     assert calls["Protenix's denoiser" if tool == "protenix" else "OpenFold 3's denoiser"] == 2
 
 

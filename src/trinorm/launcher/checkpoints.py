@@ -41,9 +41,9 @@ def hasten_boltz(own: Any, notice: Callable[[nn.Module], None]) -> None:
         "load_from_checkpoint": classmethod(load_from_checkpoint),
         "on_predict_start": on_predict_start,
     }
-    # Lightning ends by copying the model off the GPU, which takes seconds. The command never looks at it again.
+    # Lightning ends by copying the model off the GPU, which takes seconds. The command never reads it again.
     if is_boltzs_command():
-        methods["cpu"] = lambda model: model
+        methods["cpu"] = lambda model: model.to("meta")
     for name, method in methods.items():
         if name not in vars(own):
             setattr(own, name, method)
