@@ -222,7 +222,9 @@ def test_a_boltz_prediction_is_the_same(device, monkeypatch):
     monkeypatch.setattr(steps, "BLOCK_BYTES", 16_000)
     monkeypatch.setattr(whole_model, "LARGE", {False: 16_000})
     model, batch, seen = random_model(TINY, device), features(12, 20, Draw(device)), []
-    model.rel_pos.register_forward_hook(lambda module, args, y: seen.append((type(y), y)))
+    # The templates' module is switched, and runs its own code where there are any.
+    for part in model.rel_pos, model.template_module.a_proj:
+        part.register_forward_hook(lambda module, args, y: seen.append((type(y), y)))
 
     def predict():
         torch.manual_seed(0)
@@ -233,6 +235,6 @@ def test_a_boltz_prediction_is_the_same(device, monkeypatch):
     expected, report = predict(), trinorm.patch(model)
     assert "in blocks of rows" in report.switched[""]
     torch.testing.assert_close(predict(), expected, rtol=2e-3, atol=2e-2)
-    assert [kind for kind, _ in seen] == [torch.Tensor, Deferred]
-    torch.testing.assert_close(seen[1][1], seen[0][1])
+    assert [kind for kind, _ in seen] == [torch.Tensor] * 3 + [Deferred] * 3
+    torch.testing.assert_close([y for _, y in seen[3:]], [y for _, y in seen[:3]])
     assert "Fell back" not in report.summary()

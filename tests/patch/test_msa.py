@@ -155,6 +155,23 @@ def test_padded_tokens_get_what_the_model_gives_them(family, block, device):
     assert_same(ours, own, 1e-3)
 
 
+def test_boltzs_inner_block_overwrites_only_what_nobody_else_has_seen(block, device, monkeypatch):
+    (patched, module, arguments, _), tensors, seen = block("boltz"), draw(device), []
+    launch, in_place = Call.launch, []
+    seeded(patched, arguments, tensors)
+
+    def noting(call, operation, x, *args, **kwargs):
+        in_place.extend([kwargs["inplace"]] if call.module is patched.pairformer_layer else [])
+        return launch(call, operation, x, *args, **kwargs)
+
+    monkeypatch.setattr(Call, "launch", noting)
+    assert_same(*(seeded(each, arguments, tensors) for each in (patched, module)), 1e-3)
+    assert in_place == [True] * 5
+    patched.pairformer_layer.register_forward_pre_hook(lambda _, args: seen.extend([args[0], args[0].clone()]))
+    seeded(patched, arguments, tensors)
+    assert torch.equal(*seen)
+
+
 def test_boltzs_chunks_keep_their_fp32_bias_under_autocast(device):
     module = randomized(load("boltz.model.layers.outer_product_mean").OuterProductMean(WIDTH, 4, 8)).to(device).eval()
     module.proj_o.bias.data *= 30
