@@ -201,7 +201,9 @@ def test_a_deep_alignment_is_never_proved_at_its_own_size(block, device, monkeyp
 @pytest.mark.parametrize("family", ["boltz", "openfold3", "protenix"])
 def test_no_pass_over_the_alignment_is_left_between_the_operations(family, block, device, monkeypatch):
     patched, _, arguments, report = block(family)
-    inputs, sizes = arguments(*draw(device, 40)), []
+    m, *others = draw(device, 40)
+    inputs, sizes = arguments(m.bfloat16(), *others), []
+    patched = torch.autocast(device.type, torch.bfloat16)(patched.forward)
     torch.no_grad()(patched)(*inputs)
 
     class Sizes(TorchDispatchMode):

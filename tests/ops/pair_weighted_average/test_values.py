@@ -22,6 +22,20 @@ def test_blocks_of_sequences_with_dropout_and_a_row_that_keeps_no_pair(device, m
     assert (launches.count("average_finish_kernel"), launches.count("gated_backward_kernel")) == (2, 2)
 
 
+def test_a_16_bit_alignment_gets_its_sum_in_fp32(device):
+    tensors = draw_average((3, 6), (12, 10, 2, 6), device)
+    m = tensors.pop("m").bfloat16().requires_grad_()
+    with recording() as records, torch.autocast(device.type, torch.bfloat16):
+        y, widened = (
+            fused_average(each, **tensors, add_input=True, out_dtype=torch.float32) for each in (m, m.float())
+        )
+    assert records
+    torch.testing.assert_close(y, widened)
+    torch.testing.assert_close(*(torch.autograd.grad(each.square().sum(), m) for each in (y, widened)))
+    with pytest.raises(ValueError, match=r"^out_dtype "):
+        fused_average(m.detach(), **tensors, inplace=True, out_dtype=torch.float32)
+
+
 def test_a_penalty_leaves_masked_pairs_a_weight_and_a_gradient(device):
     tensors = draw_average((3, 6), (12, 10, 2, 6), device)
     assert_right(tensors, ["z"], mask=padded_mask(6, device) * 0.75, mask_penalty=2.0)

@@ -53,6 +53,7 @@ def pair_weighted_average(
     add_input: bool = False,
     update_scale: Tensor | None = None,
     inplace: bool = False,
+    out_dtype: torch.dtype | None = None,
     precision: str | None = None,
     memory: str | None = None,
 ) -> Tensor:
@@ -67,14 +68,13 @@ def pair_weighted_average(
         add_input: return `m` plus the update.
         update_scale: multiplies the update, as a dropout mask does. It broadcasts to `m`.
         inplace: write the result over `m`, and return `m`. Refused where a gradient is needed.
+        out_dtype: the result's. By default autocast's dtype, else `m`'s; with `add_input` or `inplace`, `m`'s.
         precision: the products' arithmetic: "ieee", "tf32", "bfloat16" or "float16". By default autocast's dtype,
             else `m`'s, where float32 follows PyTorch's TF32 setting.
         memory: "low" trades some time for memory.
-
-    The result has autocast's dtype, else `m`'s; with `add_input` or `inplace`, always `m`'s.
     """
     tensors = (m, z, mask, update_scale, *arguments.flatten(weights, PairWeightedAverageWeights, _WEIGHTS))
-    y: Tensor = _run(tensors, (eps, mask_penalty, add_input, inplace, precision, memory), bool(inplace))[0]
+    y: Tensor = _run(tensors, (eps, mask_penalty, add_input, inplace, out_dtype, precision, memory), bool(inplace))[0]
     return y
 
 
@@ -87,7 +87,7 @@ def check_options(eps: float, mask_penalty: float | None, precision: str | None,
 
 
 def _check(inputs: Tensors, autocast: torch.dtype | None, *settings: Any) -> Options:
-    m, z, (eps, mask_penalty, add_input, inplace, precision, memory) = inputs["m"], inputs["z"], settings
+    m, z, (eps, mask_penalty, add_input, inplace, out_dtype, precision, memory) = inputs["m"], inputs["z"], settings
     check_options(eps, mask_penalty, precision, memory)
     arguments.check_alignment(m)
     arguments.check_float_tensor("z", z)
@@ -107,13 +107,15 @@ def _check(inputs: Tensors, autocast: torch.dtype | None, *settings: Any) -> Opt
     arguments.check_weights(inputs, weight_shapes(width, z.shape[-1], heads, hidden), sizes, "m")
     arguments.check_factor("mask", inputs["mask"], z.shape[:-1], m, owner="m")
     arguments.check_factor("update_scale", inputs["update_scale"], m.shape, m, owner="m")
+    if out_dtype is not None and out_dtype not in ((m.dtype,) if inplace else arguments.FLOAT_DTYPES):
+        raise ValueError(f"out_dtype is {out_dtype!r}, expected a floating dtype, and with inplace, that of m")
     dtype = autocast or m.dtype
     return Options(
         eps=float(eps),
         mask_penalty=None if mask_penalty is None else float(mask_penalty),
         add_input=bool(add_input),
         arithmetic=choose_arithmetic(dtype, precision),
-        out_dtype=m.dtype if add_input or inplace else dtype,
+        out_dtype=out_dtype or (m.dtype if add_input or inplace else dtype),
         low_memory=memory == "low",
     )
 

@@ -36,8 +36,8 @@ def inputs_for(
 
 
 def settings(**changes: Any) -> tuple[Any, ...]:
-    defaults = {"eps": 1e-5, "mask_penalty": None, "add_input": False, "inplace": False, "precision": None}
-    return tuple((defaults | {"memory": None} | changes).values())
+    defaults = {"eps": 1e-5, "mask_penalty": None, "add_input": False, "inplace": False, "out_dtype": None}
+    return tuple((defaults | {"precision": None, "memory": None} | changes).values())
 
 
 def _examples(on_gpu: bool) -> Iterator[Case]:

@@ -41,7 +41,7 @@ class Averaging:
     """What both passes share. It holds the logits and the weights of one alignment of the batch at a time."""
 
     def __init__(self, plan: Plan, given: Tensors, options: Options, out: Linear, block_bytes: int) -> None:
-        require_kernels(plan, {name: given[name] for name in ("m", "z")})
+        require_kernels(plan, {name: given.get(name) for name in ("m", "z", "grad_y")})
         self.plan, self.options, self.dtype = plan, options, operand_dtype(options.arithmetic)
         self.m, self.z = batched(plan, given["m"]), batched(plan, given["z"])
         self.mask = batched_mask(plan, given["mask"], given["z"].shape)
@@ -89,6 +89,7 @@ def _part(tensor: Tensor | None, at: slice | tuple[slice, slice]) -> Tensor | No
 
 def forward(plan: Plan, given: Tensors, results: Tensors, options: Options) -> None:
     out = Linear(given["out_weight"], given["out_bias"])
+    require_kernels(plan, results)
     call = Averaging(plan, given, options, out, BLOCK_BYTES[options.low_memory])
     y = call.m if results["y"] is given["m"] else batched(plan, results["y"])
     plan.write_back(results["y"], y)

@@ -26,7 +26,8 @@ def pair_weighted_average(inputs: Tensors, options: Options) -> Tensors:
         logits = linear(layer_norm(inputs["z"], inputs, "pair_norm", options.eps, dtype), inputs, "pair")
         mixed = average(logits, linear(normed, inputs, "value"), inputs["mask"], options.mask_penalty)
         update = linear(linear(normed, inputs, "gate").sigmoid() * mixed, inputs, "out")
-        return {"y": updated(m if options.add_input else None, update, inputs["update_scale"], options.out_dtype)}
+        addend = m.to(torch.promote_types(m.dtype, options.out_dtype)) if options.add_input else None
+        return {"y": updated(addend, update, inputs["update_scale"], options.out_dtype)}
 
 
 def average(logits: Tensor, values: Tensor, mask: Tensor | None, mask_penalty: float | None) -> Tensor:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
@@ -128,14 +129,14 @@ class MsaSteps(Steps):
         call, (_, _, name, transition) = self._call, self._recipe.msa_block
         assert name is not None and transition is not None
         step = self._recipe.msa_steps[name]
-        if call.manner.details[-1] and m.dtype.itemsize == 2:
-            m, inplace = m.float(), not call.needs_gradient
+        widens = call.manner.details[-1] and m.dtype.itemsize == 2
+        dtype, inplace = (torch.float32, False) if widens else (m.dtype, inplace)
 
         def own(child: Any) -> Tensor:
             update = child(*(m, z, pair_mask)[: len(step.layer.inputs)], *flags)
-            return _added(m, update if scale is None else update * scale, inplace)
+            return _added(m.to(dtype), update if scale is None else update * scale, inplace)
 
-        keywords: dict[str, Any] = {"add_input": True, "update_scale": scale, "inplace": inplace}
+        keywords: dict[str, Any] = {"add_input": True, "update_scale": scale, "inplace": inplace, "out_dtype": dtype}
         y = self._run(name, partial(step.average, m=m, z=z, mask=pair_mask, **keywords), own)
         # The sum lies sequences first in memory, and nobody else has seen it.
         y = self._transition(transition, step.sequences_first(y), transition_mask)
