@@ -132,8 +132,7 @@ class DenoiserRecipe(Recipe):
             form = _form_of(given)
             # A call like an earlier one needs no walk over a thousand parts: the run's origin covers them.
             for first in [call for known, call in run.served if known == form]:
-                changing = self.model.changing(module, given)
-                if not isinstance(changing, Declined) and (y := self._later_step(run, given, *changing)):
+                if y := self._later_step(run, given):
                     state.calls_of(module)[run.outcome] += 1
                     return self.model.finish(module, given, *(each.to(first.manner.dtype) for each in y))
         return run.declined
@@ -149,7 +148,7 @@ class DenoiserRecipe(Recipe):
             return changing
         # A proof's thread has none.
         run = under_way.sampling or Sampling()
-        if run.module is not module or not (y := self._later_step(run, call.given, *changing)):
+        if run.module is not module or not (y := self._later_step(run, call.given)):
             run.forget()
             if isinstance(y := self._first_step(call, run, *changing), Declined):
                 run.declined = y
@@ -163,13 +162,17 @@ class DenoiserRecipe(Recipe):
         run.served.append((_form_of(call.given), call))
         return self.model.finish(module, call.given, *(each.to(call.manner.dtype) for each in y))
 
-    def _later_step(self, run: Sampling, given: Inputs, x: Tensor, level: Tensor) -> list[Tensor] | None:
+    def _later_step(self, run: Sampling, given: Inputs) -> list[Tensor] | None:
         """None if the run is stale."""
-        assert run.origin is not None and run.prepared is not None
-        if run.settings == _modes(run.module, x):
-            y = run.origin.checked(functools.partial(run.prepared, x, level), self.model.fixed_arguments(given))
-            if y and all(call.guards.hold(run.parts) for _, call in run.served):
-                return y
+
+        def step() -> list[Tensor] | None:
+            changing = self.model.changing(run.module, given)
+            fits = not isinstance(changing, Declined) and run.settings == _modes(run.module, changing[0])
+            return run.prepared(*changing) if fits and run.prepared else None
+
+        y = run.origin and run.origin.checked(step, self.model.fixed_arguments(given))
+        if y and all(call.guards.hold(run.parts) for _, call in run.served):
+            return y
         run.forget()
         return None
 

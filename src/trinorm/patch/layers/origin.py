@@ -1,6 +1,5 @@
 """What a denoiser was prepared from. Between two steps of a model's own loop, a program may change any of it."""
 
-import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -22,16 +21,19 @@ class Origin:
         self._tensors, self._layouts, self._values = tensors, _layouts(tensors), _Values(tensors, device_with_kernels)
 
     def checked(self, step: Callable[[], Any], features: Sequence[Any]) -> Any:
-        """The step's result, or None if it is stale. A model's loop waits for the GPU, so the checks run beside it."""
+        """The step's result, or None if it is stale.
+
+        A model's loop has just waited for the GPU. So the checksum runs while the host queues the step, and the
+        other checks while the step runs.
+        """
         if not self._values.are_in_place():
             return None
-        self._values.follow_the_queue()
-        result = step()
+        reading, result = self._values.start_reading(), step()
         is_current = (
             self._parts.are_unchanged()
             and (self._features, self._layouts) == (list(map(_identity, features)), _layouts(self._tensors))
             and not (torch.is_grad_enabled() and any(each.requires_grad for each in self._tensors))
-            and self._values.are_unchanged()
+            and self._values.were_unchanged(reading)
         )
         return result if is_current else None
 
@@ -79,26 +81,29 @@ class _Values:
         by_start = {each.data_ptr(): each for each in map(Tensor.untyped_storage, tensors)}
         self._storages, self._starts = list(by_start.values()), list(by_start)
         summed = [by_start.pop(at) for at in self._starts if by_start[at].device == device and not at % 16]
-        self._readers, self._stream = [functools.partial(_bytes_of, each) for each in by_start.values()], None
+        self._now, self._digest = list(map(_bytes_of, by_start.values())), None
+        self._before = list(map(Tensor.clone, self._now))
         if device is not None:
             from trinorm.blocks.triton.digest import digest, pieces_of
 
-            self._readers.append(functools.partial(digest, pieces_of(summed, device)))
-            self._stream = torch.cuda.Stream(device)
-        self._before = [read().clone() for read in self._readers]
+            self._digest = functools.partial(digest, pieces_of(summed, device))
+            self._before.append(self._digest().cpu())
+            self._now.append(self._before[-1].pin_memory())
 
     def are_in_place(self) -> bool:
         """A storage that was resized has given its memory back."""
         return list(map(torch.UntypedStorage.data_ptr, self._storages)) == self._starts
 
-    def follow_the_queue(self) -> None:
-        """The next reading comes after all that is queued by now, and waits for nothing later."""
-        if self._stream:
-            self._stream.wait_stream(torch.cuda.current_stream(self._stream.device))
+    def start_reading(self) -> torch.cuda.Event | None:
+        if self._digest is None:
+            return None
+        self._now[-1].copy_(sums := self._digest(), non_blocking=True)
+        return torch.cuda.current_stream(sums.device).record_event()  # type: ignore[no-any-return]
 
-    def are_unchanged(self) -> bool:
-        with torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext():
-            return all(torch.equal(read(), before) for read, before in zip(self._readers, self._before, strict=True))
+    def were_unchanged(self, reading: torch.cuda.Event | None) -> bool:
+        if reading is not None:
+            reading.synchronize()
+        return all(map(torch.equal, self._now, self._before))
 
 
 def _bytes_of(storage: torch.UntypedStorage) -> Tensor:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from trinorm.patch.proof.terms import MOVES, PRODUCTS
 
-_NATIVE = MOVES | {"pad", "unfold", "one_hot"}
+_NATIVE = MOVES | {"pad", "unfold"}
 _LIKE_THE_FIRST = ("layer_norm", "rms_norm", "clone", "empty_like", "zeros_like", "ones_like")
 _WIDENED_BY_CUDA_AUTOCAST = ("layer_norm", "softmax", "sum", "pow", "rsqrt", "norm", "reciprocal")
 
