@@ -33,7 +33,7 @@ class Tool(NamedTuple):
     def suite(self, title: str) -> Suite:
         def cases(scale: Scale) -> Iterator[Case]:
             for tokens in {"full": (384, 768), "quick": (384,), "tiny": (8,)}[scale]:
-                yield Case(f"{tokens} tokens", partial(_contest, self, tokens, scale == "tiny"), clocks=("wall",))
+                yield Case(f"{tokens} tokens", partial(_contest, self, tokens, scale), clocks=("wall",))
 
         return Suite(title, cases, partial(error_beside, "unpatched"), plots=())
 
@@ -42,7 +42,8 @@ def one_hot(draw: Draw, used: int, classes: int, *shape: int) -> Tensor:
     return F.one_hot(draw.integers(used, *shape), classes)
 
 
-def _contest(tool: Tool, tokens: int, is_tiny: bool, device: torch.device) -> Contest:
+def _contest(tool: Tool, tokens: int, scale: Scale, device: torch.device) -> Contest:
+    is_tiny = scale == "tiny"
     with seeded(0, device):
         model = randomized(tool.model(is_tiny).to(device), Draw(device)).eval()
     features = tool.features(tokens, 4 if is_tiny else SEQUENCES, Draw(device))
@@ -59,11 +60,9 @@ def _contest(tool: Tool, tokens: int, is_tiny: bool, device: torch.device) -> Co
         return WithShortRun(partial(predict, own, *short), partial(predict, own, *whole))
 
     exact = predict(copy.deepcopy(model), *short, is_exact=True)
-    contenders = {
-        "trinorm": partial(contender, True),
-        "unpatched": partial(contender, False),
-        "trinorm bf16": partial(contender, True, "bfloat16"),
-    }
+    contenders = {"trinorm": partial(contender, True), "unpatched": partial(contender, False)}
+    if scale == "full":
+        contenders["trinorm bf16"] = partial(contender, True, "bfloat16")
     return Contest(contenders, lambda y: {name: relative_error(y[name], exact[name]) for name in y}, tolerance=0.1)
 
 
