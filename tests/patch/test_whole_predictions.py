@@ -17,7 +17,7 @@ def boltz(device):
     return own, *with_patched_copy(own)
 
 
-def test_a_cyclic_peptide_with_and_without_potentials(boltz, device):
+def test_a_cyclic_peptide_free_and_steered(boltz, device):
     (own, patched, report), batch = boltz, TOOL.features(8, 4, Draw(device))
 
     def predict(model):
@@ -32,8 +32,10 @@ def test_a_cyclic_peptide_with_and_without_potentials(boltz, device):
     assert_same(predict(patched), predict(own), 1e-4)
     assert served(report)["structure_module"] == 1
 
-    # Two chains, whose atoms the potentials push apart.
-    batch["asym_id"] = torch.arange(8, device=device)[None] // 4
+    # Two chains, whose atoms the potentials push apart, and a template that pulls at them.
+    batch["asym_id"], forced = torch.arange(8, device=device)[None] // 4, torch.ones(1, 1, device=device)
+    batch |= {"template_force": forced.bool(), "template_force_threshold": forced}
+    batch["template_cb"] = 5 * Draw(device).normal(1, 1, 8, 3)
     unsteered = predict(own)
     own.steering_args = patched.steering_args = TOOL.model(True).steering_args
     assert not torch.allclose(predict(own)["x"], unsteered["x"], atol=1e-2)
