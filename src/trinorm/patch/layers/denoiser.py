@@ -153,11 +153,11 @@ class DenoiserRecipe(Recipe):
             if isinstance(y := self._first_step(call, run, *changing), Declined):
                 run.declined = y
                 return y
-            if run is under_way.sampling:
+            run.module, run.outcome = module, call.outcome
+            if run is under_way.sampling and run.sealed is not module:
                 has_kernels = y[0].is_cuda and call.outcome == Call.outcome
                 run.origin = Origin(module, features, y[0].device if has_kernels else None)
-                run.module, run.outcome, run.parts = module, call.outcome, parts_of(module)
-                run.settings = _modes(module, changing[0])
+                run.parts, run.settings = parts_of(module), _modes(module, changing[0])
         call.outcome = run.outcome
         run.served.append((_form_of(call.given), call))
         return self.model.finish(module, call.given, *(each.to(call.manner.dtype) for each in y))

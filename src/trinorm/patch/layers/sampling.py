@@ -48,6 +48,8 @@ class Sampling:
 
     def __init__(self) -> None:
         self.module: nn.Module | None = None  # the denoiser that is prepared
+        # One between whose steps none of the model's or the user's code runs, so that it needs no origin.
+        self.sealed: nn.Module | None = None
         self.prepared: Prepared | None = None
         self.origin: Origin | None = None
         self.settings: Any = None  # the options and flags that it was prepared under

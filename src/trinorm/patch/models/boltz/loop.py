@@ -73,12 +73,14 @@ def _sample(module: Any, given: Inputs, run: Sampling | None, step: Callable[...
         return Draws(quaternions, shifts[:, 0], torch.randn(shape, device=device))
 
     def denoised(x: Tensor, level: Tensor) -> Tensor:
-        # From then on, none of the model's or the user's code runs, which could change what was prepared.
-        if run and run.prepared and not _is_hooked(network, device) and network is run.module:
-            state.calls_of(module.score_model)[run.outcome] += 1
-            return run.prepared(x[None], level)[0][0]
-        groups = ({"r_noisy": group, "times": level.repeat(len(group))} for group in x.split(size))
-        return torch.cat([network(**each, multiplicity=len(each["times"]), **conditions) for each in groups])
+        if run:
+            run.sealed = None if _is_hooked(network, device) else network
+            if run.prepared and run.module is run.sealed:
+                state.calls_of(network)[run.outcome] += 1
+                return run.prepared(x[None], level)[0][0]
+        if len(x) > size:
+            return torch.cat([denoised(group, level) for group in x.split(size)])
+        return network(r_noisy=x, times=level.repeat(len(x)), multiplicity=len(x), **conditions)  # type: ignore[no-any-return]
 
     x = step(first * torch.randn(shape, device=device), factors[0], None, weight, drawn(), aligns=aligns)
     for index in range(len(levels)):
