@@ -233,11 +233,15 @@ def openfold3(device):
     return Pair(openfold3_sampler(device), "__call__")
 
 
-@pytest.mark.parametrize(
-    "structures", [[PEPTIDE * 2], [[*PEPTIDE, 9], [3, 2]], [[1]]], ids=["a peptide", "a padded batch", "an ion"]
-)
+@pytest.mark.parametrize("structures", [[PEPTIDE * 2], [[*PEPTIDE, 9], [3, 2]]], ids=["a peptide", "a padded batch"])
 def test_openfold3_prepares_once(openfold3, device, structures):
     assert openfold3.agree(openfold3_arguments(device, *structures)) == [3]
+
+
+def test_the_kernels_give_each_sample_of_a_lone_atom(openfold3, device, monkeypatch):
+    monkeypatch.setenv("TRINORM_BACKEND", "triton")
+    openfold3.agree(openfold3_arguments(device, [1]), noise_schedule=torch.tensor([0.5, 0], device=device))
+    assert openfold3.report.fused["diffusion_module"] == 1
 
 
 def test_a_denoiser_with_adapters_prepares_once(openfold3, device):

@@ -28,7 +28,7 @@ def pool(plan: Plan, values: Tensor, atom_tokens: Tensor, addend: Tensor, count_
         tokens=tokens,
         atoms=atoms,
         count_eps=count_eps,
-        STEP=values.stride(2),
+        STEP=values.flatten(0, 2).stride(0),  # a lone atom's own stride says nothing
         WIDTH=width,
         ATOMS=8,
         COLUMNS=256,
