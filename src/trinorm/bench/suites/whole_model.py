@@ -50,7 +50,7 @@ def _contest(tool: Tool, tokens: int, scale: Scale, device: torch.device) -> Con
     short, whole = ((1, 4), (1, 4)) if is_tiny else ((1, 10), (tool.trunk_passes, 200))
 
     def predict(model: Any, passes: int, steps: int, is_exact: bool = False) -> Mapping[str, Tensor]:
-        with seeded(tool.seed, device):
+        with seeded(tool.seed, device), _on_the_default_stream(device):
             return tool.predict(model, dict(features), passes, steps, is_exact)
 
     def contender(patches: bool, precision: Any = None) -> WithShortRun:
@@ -64,6 +64,18 @@ def _contest(tool: Tool, tokens: int, scale: Scale, device: torch.device) -> Con
     if scale == "full":
         contenders["trinorm bf16"] = partial(contender, True, "bfloat16")
     return Contest(contenders, lambda y: {name: relative_error(y[name], exact[name]) for name in y}, tolerance=0.1)
+
+
+@contextlib.contextmanager
+def _on_the_default_stream(device: torch.device) -> Iterator[None]:
+    """As under the commands. Protenix's LayerNorm runs there, whichever stream is current."""
+    if device.type != "cuda":
+        yield
+        return
+    torch.cuda.synchronize(device)
+    with torch.cuda.stream(torch.cuda.default_stream(device)):
+        yield
+    torch.cuda.synchronize(device)
 
 
 @contextlib.contextmanager
