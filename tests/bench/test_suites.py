@@ -90,7 +90,9 @@ def test_the_boltz_suites_run_and_leave_the_random_state_alone(name, bench, tmp_
     assert result.exit_code == 0, result.output
     rows = Report.from_json((tmp_path / "figures.json").read_text(encoding="utf-8")).rows
     assert max(rows[0].cell("trinorm").errors.values()) < 1e-4
-    assert ("diffusion" in rows[0].cell("eager").parts_us) == (name == "prediction")
+    assert any("diffusion" in cell.parts_us for cell in rows[0].cells if cell.contender == "eager") == (
+        name == "prediction"
+    )
     assert torch.equal(state, torch.get_rng_state())
 
 

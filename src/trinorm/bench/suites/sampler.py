@@ -16,7 +16,6 @@ from trinorm.bench.limits import tf32
 from trinorm.bench.suites.boltz_model import FULL, TINY, features, own_random_state, random_model
 
 _MOST_PARALLEL = 5
-_MOST_EAGER_ROWS = 384  # beyond these, eager would take most of the suite's time
 # The trunk only makes the sampler's arguments, so one layer of each kind will do.
 _DEPTHS = {"pairformer_args": "num_blocks", "msa_args": "msa_blocks"}
 _SHALLOW_TRUNK = FULL | {name: FULL[name] | {depth: 1} for name, depth in _DEPTHS.items()}
@@ -122,8 +121,6 @@ def _contest(device: torch.device, *, models: _Models, tokens: int, samples: int
         return {"radius": relative_error(result, expected.std(-2).norm())}
 
     contenders: dict[str, Any] = {"trinorm bfloat16": partial(patched, "bfloat16"), "trinorm": patched, "BioIR": bioir}
-    if tokens * samples <= _MOST_EAGER_ROWS:
-        contenders["eager"] = partial(runs, unpatched, arguments)
     return Contest(contenders, errors, tolerance=0.1)
 
 

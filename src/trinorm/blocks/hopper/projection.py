@@ -64,14 +64,14 @@ class Shape(Constants):
 
 
 def multiply(product: Product, result: Operand) -> None:
-    """As the portable one, for a result of whole blocks of columns, in fp32 if there is an addend."""
+    """As the portable one, for a result of whole blocks of columns."""
     plan, factors, (target, target_units) = product.rows.plan, product.factors, pointers(result)
     (x, x_units), (weights, weight_units) = pointers(product.x), pointers(product.weights)
     shares, width = 1 if factors > 1 else len(target), 64
     if factors == 1 and product.columns % 128 == 0:
         narrow, wide = (ceil_div(product.tiles(each) * shares, plan.facts.sm_count) for each in (64, 128))
         width = configure(plan, TUNABLE, Key(product.parts, 0.6 * narrow < wide)).width
-    tiles, is_staged = product.tiles(width) * shares, target.itemsize == 2
+    tiles, is_staged = product.tiles(width) * shares, target.itemsize == 2 and product.addend is None
     # The barriers take part of a block.
     free = plan.facts.shared_memory // BLOCK_BYTES - 4 * is_staged
     slots = min(8, free // (product.parts * (2 + factors * width // 64)))

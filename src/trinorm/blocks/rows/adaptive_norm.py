@@ -64,11 +64,13 @@ def adaptive_norm(
     adapting: list[Tensor | None] = []
     for each, result in zip(conditions, results, strict=True):
         adapting += [each.scale, dense(each.scale_bias), each.shift, *pointers(result)]
-    # A program takes several repeats, for which it reads its rows of the conditions once.
-    together = max(count for count in range(1, 9) if like.repeats % count == 0)
+    # Where programs are plenty, each takes several repeats, for which it reads its rows of the conditions once.
+    programs = ceil_div(rows.count // like.repeats, tiling["BLOCK"])
+    is_plenty = programs >= 6 * rows.plan.facts.sm_count or not rows.plan.facts.is_gpu
+    together = max(count for count in range(1, 9) if like.repeats % count == 0) if is_plenty else 1
     rows.plan.launch(
         adaptive_norm_kernel,
-        (ceil_div(rows.count // like.repeats, tiling["BLOCK"]) * (like.repeats // together),),
+        (programs * (like.repeats // together),),
         *(x, *adding, *adapting, *[None] * (10 - len(adapting))),
         count=rows.count,
         run=like.run,

@@ -181,4 +181,5 @@ def projection_kernel(
         inside = (row < count)[:, None] & (column < width)[None, :]
         if Addend is not None:
             result += tl.load(Addend + place, inside)
+            tl.debug_barrier()  # it may be the result, and no thread may overwrite what another has yet to read
         tl.store(Result + place, result, inside)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from trinorm.blocks.hopper.activations import exact_sigmoid
+from trinorm.blocks.hopper.launching import THREE_WARPGROUPS, TWO_WARPGROUPS
 from trinorm.blocks.hopper.layouts import BLOCK, CHANNELS, ROWS, as_matrix, indices, new_buffers, product_layout, widen
 from trinorm.blocks.hopper.linear import as_operand, new_sum
 from trinorm.blocks.hopper.projection import start_product_of_parts
@@ -40,20 +41,19 @@ from trinorm.tuning.tunable import Tunable
 
 @dataclass(frozen=True)
 class Key:
-    parts: int
-    is_crowded: bool  # whether a multiprocessor gets more than two programs
+    slot_bytes: int
+    programs: int  # for each multiprocessor, up to four
 
 
 @dataclass(frozen=True)
 class Config:
     slots: int
-    registers: int
 
 
 def candidates(key: Key, facts: DeviceFacts) -> list[Config]:
-    if key.parts == 2:
-        return [Config(2, 248)]
-    return [Config(2, 128), Config(3, 168)] if key.is_crowded else [Config(3, 168), Config(2, 128)]
+    """First with so many that no further program fits. Or else they crowd where the kernel ahead left room."""
+    spreading = facts.shared_memory // (key.programs + 1) // key.slot_bytes + 1
+    return [Config(slots) for slots in dict.fromkeys([min(max(spreading, 2), 8), 2])]
 
 
 TUNABLE = Tunable("single_layer.attend_hopper", Key, candidates)
@@ -71,7 +71,9 @@ def attend(plan: Plan, problem: Problem, out: Tensor, gate: Tensor) -> None:
     """Heads have up to 64 channels, in steps of 8. The gate has q's strides, and the bias is `pair_bias`'s."""
     (_, rows, heads, queries, head_size), is_scaled = out.shape, out.dtype == torch.float32
     programs, parts = out.shape[:3].numel() * ceil_div(queries, 64), 2 if problem.arithmetic == "ieee" else 1
-    config = configure(plan, TUNABLE, Key(parts, programs > 2 * plan.facts.sm_count))
+    slot_bytes = 64 * (4 * parts * problem.padded_head_size + 64 * problem.bias.itemsize)
+    config = configure(plan, TUNABLE, Key(slot_bytes, min(ceil_div(programs, plan.facts.sm_count), 4)))
+    fitting = plan.facts.shared_memory // (config.slots * slot_bytes)
     k, v, units = problem.k, problem.v, None
     if is_scaled:
         halves, units = in_halves(plan, problem)
@@ -91,7 +93,7 @@ def attend(plan: Plan, problem: Problem, out: Tensor, gate: Tensor) -> None:
         **layout_settings(q=problem.q, v=problem.v, out=out),
         S=Shape(head_size, parts, is_scaled, config.slots),
         num_warps=4,
-        maxnreg=config.registers,
+        maxnreg=TWO_WARPGROUPS if parts == 2 or fitting < 3 else THREE_WARPGROUPS if fitting == 3 else 128,
         launch_pdl=True,
     )
 
