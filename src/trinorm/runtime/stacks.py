@@ -36,8 +36,12 @@ def stacked(operation: Operation, **depths: int) -> Operation:
 
     def check(inputs: Tensors, autocast: torch.dtype | None, *arguments: Any) -> Any:
         options = operation.check(inputs, autocast, *arguments)
-        for group in operation.groups:
+        for group, own in operation.groups.items():
+            checked = []
             for index, layer in enumerate(layers_of(inputs, group)[1:], 1):
+                if (form := [_form_of(layer[name]) for name in own]) in checked:
+                    continue
+                checked.append(form)
                 try:
                     operation.check(layer, autocast, *arguments)
                 except (TypeError, ValueError) as error:
@@ -54,6 +58,12 @@ def stacked(operation: Operation, **depths: int) -> Operation:
         check=check,
         stack_of=operation,
     )
+
+
+def _form_of(tensor: Any) -> Any:
+    """All that a check looks at."""
+    is_dense = isinstance(tensor, torch.Tensor) and tensor.layout == torch.strided and not tensor.is_nested
+    return (type(tensor), tensor.shape, tensor.dtype, tensor.device) if is_dense else id(tensor)
 
 
 def in_turn(operation: Operation, inputs: Tensors, options: Any) -> Any:

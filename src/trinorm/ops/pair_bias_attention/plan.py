@@ -13,7 +13,7 @@ from trinorm.blocks.rows.project import joined, project, project_into
 from trinorm.blocks.rows.rows import Rows
 from trinorm.blocks.rows.views import View, matrix
 from trinorm.ops.attention.plan import Lines
-from trinorm.ops.attention.problem import Problem
+from trinorm.ops.attention.problem import Problem, has_aligned_rows
 from trinorm.ops.attention.triton.forward import forward as attend_portably
 from trinorm.ops.attention.triton.halves import attend_in_halves
 from trinorm.ops.attention.triton.mask import read_mask
@@ -94,7 +94,7 @@ def attend_to_all(
         keys = read_mask(plan, None if mask is None else lines.read(mask[..., None, None, :])[:, :, 0, 0], shape)
     problem = Problem(lines.read(q), lines.read(k), lines.read(v), lines.bias, keys, q.shape[-1] ** -0.5, arithmetic)
     written, gates = lines.read(out), lines.read(gates)
-    if plan.backend == "hopper" and q.shape[-1] <= 64 and q.shape[-1] % 8 == 0:
+    if plan.backend == "hopper" and q.shape[-1] <= 64 and q.shape[-1] % 8 == 0 and has_aligned_rows(lines.bias):
         # Older Tritons have no Gluon.
         from trinorm.ops.pair_bias_attention.hopper.tokens import attend
 

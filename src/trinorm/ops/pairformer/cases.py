@@ -50,6 +50,8 @@ def _examples(on_gpu: bool) -> Iterator[Case]:
     if on_gpu:
         inputs = _rows(length, (pair, torch.float16), (single, torch.float32), MASKS[:4]) | weights(pair, single, heads)
         yield Case(inputs, (1e-5, False, heads, True, "bfloat16", None), "pairformer")
+        inputs = _rows(length, (pair, torch.bfloat16), (single, torch.bfloat16), MASKS) | weights(pair, single, heads)
+        yield Case(inputs, (1e-5, True, heads, True, None, None), autocast=torch.bfloat16)
         yield Case(
             _rows(length, (64, torch.float32), None, ()) | weights(64, 0, 0), (1e-5, False, 0, False, "tf32", "low")
         )

@@ -68,7 +68,7 @@ class Shape(Constants):
 
 
 def attend(plan: Plan, problem: Problem, out: Tensor, gate: Tensor) -> None:
-    """Heads have up to 64 channels, in steps of 8. The gate has q's strides, and the bias is `pair_bias`'s."""
+    """Heads have up to 64 channels, in steps of 8. The gate has q's strides, and the bias aligned rows."""
     (_, rows, heads, queries, head_size), is_scaled = out.shape, out.dtype == torch.float32
     programs, parts = out.shape[:3].numel() * ceil_div(queries, 64), 2 if problem.arithmetic == "ieee" else 1
     slot_bytes = 64 * (4 * parts * problem.padded_head_size + 64 * problem.bias.itemsize)
