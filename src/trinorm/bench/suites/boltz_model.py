@@ -63,7 +63,7 @@ def randomized(model: nn.Module, draw: Draw) -> Any:
     """Output projections start at zero, which would hide any error. They stay the smaller ones."""
     for module in model.modules():
         if isinstance(module, nn.Linear):
-            scale = (1 if module.weight.any() else 0.3) * module.in_features**-0.5
+            scale = torch.where(module.weight.any(), 1, 0.3) * module.in_features**-0.5
             module.weight.copy_(scale * draw.normal(*module.weight.shape))
         elif isinstance(module, nn.Embedding):
             module.weight.copy_(0.3 * draw.normal(*module.weight.shape))

@@ -16,7 +16,7 @@ from trinorm.runtime.internals import TORCHS_BACKGROUND_THREADS
 from trinorm.runtime.torch.tracing import is_capturing
 
 # The threads that these modules start run none of the user's code, and do neither.
-_HARMLESS = ("multiprocessing.queues", "tqdm.", "rich.", *TORCHS_BACKGROUND_THREADS)
+_HARMLESS = ("multiprocessing.queues", "tqdm.", "rich.", "tensorboard.", "tensorboardX.", *TORCHS_BACKGROUND_THREADS)
 
 
 def rival_thread() -> str | None:
