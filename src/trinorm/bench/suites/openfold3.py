@@ -4,7 +4,6 @@ import copy
 from functools import partial
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -13,7 +12,7 @@ from torch import Tensor
 from trinorm.bench.case import Draw
 from trinorm.bench.limits import tf32
 from trinorm.bench.suites.boltz_model import ATOMS_A_TOKEN
-from trinorm.bench.suites.whole_model import SAMPLES, TEMPLATES, Tool, one_hot
+from trinorm.bench.suites.whole_model import SAMPLES, TEMPLATES, Tool, one_hot, quickly_built
 
 _JUDGED = {"single": "si_trunk", "pair": "zij_trunk", "coordinates": "atom_positions_predicted", "PAE": "pae_logits"}
 
@@ -33,8 +32,7 @@ def _model(is_shallow: bool) -> Any:
         config.architecture.pairformer.no_blocks = (
             config.architecture.diffusion_module.diffusion_transformer.no_blocks
         ) = 1
-    # That initialization is slow, and would be overwritten.
-    with mock.patch("openfold3.core.model.primitives.initialization.trunc_normal_init_", lambda w, **_: w.fill_(1)):
+    with quickly_built("openfold3.core.model.primitives.initialization.trunc_normal_init_"):
         return OpenFold3(config)
 
 

@@ -3,7 +3,6 @@
 import copy
 from functools import partial
 from typing import Any
-from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -12,7 +11,7 @@ from torch import Tensor
 from trinorm.bench.case import Draw
 from trinorm.bench.limits import tf32
 from trinorm.bench.suites.boltz_model import ATOMS_A_TOKEN
-from trinorm.bench.suites.whole_model import SAMPLES, TEMPLATES, Tool, one_hot
+from trinorm.bench.suites.whole_model import SAMPLES, TEMPLATES, Tool, one_hot, quickly_built
 
 _MODEL = "protenix_base_default_v1.0.0"
 _JUDGED = {"contacts": "contact_probs", "coordinates": "coordinate", "PAE": "pae"}
@@ -29,12 +28,9 @@ def _model(is_shallow: bool) -> Any:
     configs.update(ConfigDict(configs_model_type.model_configs[_MODEL]))
     if is_shallow:
         configs.model.pairformer.n_blocks = configs.model.diffusion_module.transformer.n_blocks = 1
-    # That initialization is slow, and would be overwritten. The constructor sets TF32 for the whole process.
-    with (
-        mock.patch("protenix.model.triangular.layers.trunc_normal_init_", lambda w, **_: w.data.fill_(1)),
-        mock.patch("protenix.model.modules.primitives.trunc_normal_init_", lambda w, **_: w.data.fill_(1)),
-        tf32(True),
-    ):
+    slow = [f"protenix.model.{file}.trunc_normal_init_" for file in ("triangular.layers", "modules.primitives")]
+    # The constructor sets TF32 for the whole process.
+    with quickly_built(*slow), tf32(True):
         return Protenix(configs)
 
 

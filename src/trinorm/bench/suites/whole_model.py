@@ -6,6 +6,7 @@ import random
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple
+from unittest import mock
 
 import numpy
 import torch
@@ -17,7 +18,7 @@ from trinorm.bench.case import Case, Contest, Draw, Scale, Suite, WithShortRun, 
 from trinorm.bench.suites.boltz_model import own_random_state, randomized
 from trinorm.bench.summaries import error_beside
 
-SEQUENCES, TEMPLATES, SAMPLES = 4096, 4, 5
+SEQUENCES, TEMPLATES, SAMPLES, STEPS = 4096, 4, 5, 200
 
 
 class Tool(NamedTuple):
@@ -38,16 +39,26 @@ class Tool(NamedTuple):
         return Suite(title, cases, partial(error_beside, "unpatched"), plots=())
 
 
+@contextlib.contextmanager
+def quickly_built(*initializers: str) -> Iterator[None]:
+    """On the default device, and without these slow functions, whose values would be overwritten."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch("torch.Generator", partial(torch.Generator, torch.get_default_device())))
+        for name in initializers:
+            stack.enter_context(mock.patch(name, lambda weight, **_: weight.data.fill_(1)))
+        yield
+
+
 def one_hot(draw: Draw, used: int, classes: int, *shape: int) -> Tensor:
     return F.one_hot(draw.integers(used, *shape), classes)
 
 
 def _contest(tool: Tool, tokens: int, scale: Scale, device: torch.device) -> Contest:
     is_tiny = scale == "tiny"
-    with seeded(0, device):
+    with seeded(0, device), device:
         model = randomized(tool.model(is_tiny).to(device), Draw(device)).eval()
     features = tool.features(tokens, 4 if is_tiny else SEQUENCES, Draw(device))
-    short, whole = ((1, 4), (1, 4)) if is_tiny else ((1, 10), (tool.trunk_passes, 200))
+    short, whole = ((1, 4), (1, 4)) if is_tiny else ((1, 10), (tool.trunk_passes, STEPS))
 
     def predict(model: Any, passes: int, steps: int, is_exact: bool = False) -> Mapping[str, Tensor]:
         with seeded(tool.seed, device), _on_the_default_stream(device):
