@@ -36,6 +36,7 @@ SPILLS = {
     "project_backward_hopper_kernel": 64,
     "project_backward_kernel": 128,
     "project_backward_streamed_hopper_kernel": 16,
+    "projection_hopper_kernel": 16,
     "rows_norm_backward_kernel": 80,
 }
 # Triton 3.9 needs more registers: a few for any kernel that is near the limit, and many for these.
