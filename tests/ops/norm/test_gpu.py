@@ -6,6 +6,8 @@ from support.accuracy import relative_error
 from support.norms import by_formula, check, draw
 
 import trinorm
+from trinorm.runtime.plan.cache import forget_plans
+from trinorm.runtime.plan.launch import recording
 
 pytestmark = pytest.mark.gpu
 BF16 = {"device": "cuda", "dtype": torch.bfloat16}
@@ -97,6 +99,27 @@ def test_a_graph_on_a_side_stream_gives_eagers_bits(shape):
         tensors[0].detach().normal_()
         graph.replay()
         assert all(map(torch.equal, captured, training_step(*tensors)))
+
+
+@pytest.mark.parametrize(("function", "width"), [("layer_norm", 65536), ("rms_norm", 40008)])
+def test_wide_rows_that_are_read_once(function, width, monkeypatch):
+    monkeypatch.setenv("TRINORM_IGNORE_CACHE", "1")
+    bias = draw(width, **BF16) if function == "layer_norm" else None
+    names = check(function, draw(301, width, **BF16), None, draw(width, **BF16), bias)
+    assert names == {"norm_forward", "norm_streamed_backward", "add_shares_kernel"}
+
+
+def test_a_team_that_never_waits_gives_the_same_bits(monkeypatch):
+    monkeypatch.setenv("TRINORM_IGNORE_CACHE", "1")
+    x, weight, upstream = draw(301, 65536, **BF16), draw(65536, **BF16), draw(301, 65536, **BF16, grad=False)
+    results = []
+    for patience in (2000, 0):
+        monkeypatch.setattr("trinorm.ops.norm.triton.streamed_backward._PATIENCE", patience)
+        forget_plans()
+        with recording() as records:
+            results.append(torch.autograd.grad(trinorm.layer_norm(x, 65536, weight), (x, weight), upstream))
+        assert records[1][0].settings["TEAM"] and records[1][0].settings["PATIENCE"] == patience
+    assert all(map(torch.equal, *results))
 
 
 def test_tensors_on_a_device_that_is_not_current():

@@ -6,7 +6,9 @@ from support.targets import TARGETS
 
 from trinorm.ops.norm.api import NORM
 from trinorm.ops.norm.options import Options
+from trinorm.runtime.operation import Case, blank
 from trinorm.runtime.plan.record import Plan
+from trinorm.runtime.verify.random_pass import RandomPass
 
 OPTIONS = Options(1, 1, 1, True, 1e-5, 0.0, torch.bfloat16, None)
 
@@ -24,6 +26,15 @@ def test_offsets_are_64_bit_where_they_must_be(rows, width, strides, large):
     [launch] = planned(rows, width, strides).launches
     assert launch.settings["LARGE"] == large
     assert launch.grid[1:] == (1, 1)
+
+
+@pytest.mark.parametrize(("width", "is_once"), [(40000, True), (40001, False), (2**18, False)])
+def test_wide_rows_are_read_once_where_registers_allow(width, is_once, monkeypatch):
+    monkeypatch.setenv("TRINORM_IGNORE_CACHE", "1")
+    case = Case({"input": blank((4096, width), torch.bfloat16)}, OPTIONS)
+    calls = [RandomPass(NORM, case, is_backward).call(torch.device("meta")) for is_backward in (False, True)]
+    names = [launch.name for call in calls for launch in Plan(call, "triton", TARGETS["sm_90"]).launches]
+    assert ("norm_forward" in names) == ("norm_segment_sums" not in names) == is_once
 
 
 def test_a_few_very_wide_rows_fill_the_gpu():

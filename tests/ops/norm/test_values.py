@@ -13,13 +13,14 @@ from trinorm.ops.norm.triton.configs import Config
 from trinorm.runtime.plan.launch import recording
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-# The same 50 columns as one tile, as several in registers, streamed whole, and streamed in segments.
+# The same 50 columns as one tile, as several in registers, and streamed: whole, in segments, and by teams.
 CONFIGS = {
     "one tile": Config(8, 64, 1),
     "chunks": Config(8, 32, 1, stages=3),
     "reread": Config(8, 32, 1, reread=True),
     "streamed": Config(32, 32, 1, streamed=True, programs_per_sm=0),
     "segments": Config(32, 16, 1, streamed=True, stages=3, programs_per_sm=2),
+    "teams": Config(32, 16, 1, streamed=True, programs_per_sm=2, reread=True),
 }
 each_config = pytest.mark.parametrize("config", CONFIGS.values(), ids=CONFIGS)
 each_norm = pytest.mark.parametrize("function", CENTERS)
@@ -41,7 +42,8 @@ def test_every_kernel(function, dtype, config, force_config, device):
         function, x, residual if "add" in function else None, *affine(function, 50, device=device, dtype=dtype)
     )
     assert ("norm_streamed_backward" in names) == config.streamed
-    assert ("norm_segment_moments" in names) == (config is CONFIGS["segments"])
+    assert ("norm_segment_moments" in names) == (config in (CONFIGS["segments"], CONFIGS["teams"]))
+    assert ("norm_segment_sums" in names) == (config.streamed and not config.reread)
 
 
 @pytest.mark.parametrize("streamed", [False, True])
@@ -80,6 +82,16 @@ def test_shifted_rows_leave_their_neighbours_alone(device):
     trinorm.add_layer_norm(x[:17], None, 387, inplace=True)
     assert torch.equal(x[:17:2], expected[::2]) and expected[::2].isfinite().all()
     assert torch.equal(x[17], before)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@each_norm
+def test_packed_rows_whose_first_chunk_lies_apart(function, dtype, force_config, device):
+    force_config(Config(2, 16, 1, reread=True))
+    x = draw(5, 104, device=device, dtype=dtype, grad=False) + 40 + 20 * (torch.arange(104, device=device) < 16)
+    with recording() as records:
+        check(function, x.requires_grad_(), None, *affine(function, 104, device=device))
+    assert records[0][0].settings["PACKED"]
 
 
 def test_width_one(device):

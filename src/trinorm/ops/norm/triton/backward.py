@@ -14,6 +14,7 @@ from trinorm.ops.norm.layouts import kernel_layout
 from trinorm.ops.norm.options import Options
 from trinorm.ops.norm.triton.configs import (
     LEAST_BLOCKS,
+    REGISTERS,
     VECTOR,
     BackwardPointers,
     Config,
@@ -21,9 +22,11 @@ from trinorm.ops.norm.triton.configs import (
     can_shift,
     common_settings,
     group_count,
+    is_in_words,
     keeping_to_groups,
     launch,
     narrowed,
+    registers_of,
     streaming,
     threads_of_row,
     transposing,
@@ -38,6 +41,7 @@ from trinorm.ops.norm.triton.tiles import (
     block_rows,
     chunk_columns,
     first_index,
+    fold_rows,
     head_of,
     load_gate,
     load_scale,
@@ -58,8 +62,9 @@ from trinorm.runtime.sizes import ceil_div, next_power_of_two, round_up
 from trinorm.tuning.store import configure
 from trinorm.tuning.tunable import Tunable
 
-_REGISTERS = 1 << 16  # a multiprocessor's
 _WIDEST_PIPELINED = 8192
+# A team of 64 waits so long for its last member that two passes are as fast.
+_LARGEST_TEAM = 32
 
 
 def candidates(key: Key, facts: DeviceFacts) -> list[Config]:
@@ -74,7 +79,7 @@ def candidates(key: Key, facts: DeviceFacts) -> list[Config]:
             for factor in (0.6, 1, 1.5)
         ]
     else:
-        others = [streaming(facts, 8 * threads, threads, 512 // threads, stages=3) for threads in (128, 256)]
+        others = [_two_passes(facts, threads) for threads in (128, 256)]
         if not usual.streamed:
             others += [
                 replace(usual, prefetch=not usual.prefetch),
@@ -85,17 +90,29 @@ def candidates(key: Key, facts: DeviceFacts) -> list[Config]:
 
 def _usual(key: Key, facts: DeviceFacts) -> Config:
     if key.channel_first != "neither":
-        # Triton computes in the upstream gradient's arrangement, and the row-major one takes more registers.
         # Runs of 32 rows fell from 87% of a copy to 65% once the channels were 2 MB apart.
-        elements, held = (8192, 64) if key.channel_first == "output" else (16384, 32)
-        return replace(transposing(key, facts, elements, held), prefetch=True)
+        return replace(transposing(key, facts, 8192), prefetch=True)
     if key.width <= _WIDEST_PIPELINED:
         return _pipelined_backward(key, facts, 24)
     if key.width > WIDEST_RESIDENT // 2:
-        return streaming(facts, 1024, 128, programs_per_sm=4, stages=3)
+        is_plain = key.size == "large" and key.itemsize == 2 and not key.residual
+        return (
+            _teams(facts, 128 if key.width <= _LARGEST_TEAM * 2048 else 256)
+            if is_plain and facts.capability
+            else _two_passes(facts, 128)
+        )
     # A column takes a register each for dw and db, and two more if the row stays.
-    is_crowded = key.width * (3 + key.center) > _REGISTERS * 3 // 4
+    is_crowded = key.width * (3 + key.center) > REGISTERS * 3 // 4
     return Config(1, 2048, warps_of(256, facts), reread=is_crowded, prefetch=is_crowded)
+
+
+def _two_passes(facts: DeviceFacts, threads: int) -> Config:
+    return streaming(facts, 8 * threads, threads, 512 // threads, stages=3)
+
+
+def _teams(facts: DeviceFacts, threads: int) -> Config:
+    """With more rows at once, L2 would lose them before their second reading."""
+    return replace(streaming(facts, 16 * threads, threads, 512 // threads), rows=2, reread=True)
 
 
 def _pipelined_backward(key: Key, facts: DeviceFacts, held: int) -> Config:
@@ -112,7 +129,7 @@ def _pipelined_backward(key: Key, facts: DeviceFacts, held: int) -> Config:
     stage_bytes = tensors * rows * round_up(key.width, block) * key.itemsize
     spare = facts.shared_memory - 8192
     registers = min(64 + 6 * rows * round_up(key.width, block) // threads, 256)
-    fitting = min(_REGISTERS // (registers * threads), spare // (2 * stage_bytes))
+    fitting = min(REGISTERS // (registers * threads), spare // (2 * stage_bytes))
     programs = max(min(round(wanted_bytes / (2 * tile_bytes)), fitting), 1)
     if threads == 32:
         # An odd number of lone warps loads the schedulers unevenly, which cost two points.
@@ -146,6 +163,11 @@ def differentiate(
     }
     layouts["dy_layout"] = kernel_layout(dy, options.output_axis, options.dims)
     config = configure(plan, GATED if options.gating else TUNABLE, key)
+    if config.streamed and config.reread:
+        has_registers = key.width <= _WIDEST_PIPELINED or is_in_words((x, dy), layouts)
+        is_narrow = layouts["x_layout"].width <= _LARGEST_TEAM * config.block
+        if pointers.dx is None or groups or not (has_registers and is_narrow):
+            config = _two_passes(plan.facts, 128)
     # Where several programs share a multiprocessor, they hide each other's waits for short loads as well as this would.
     shifted = config.programs_per_sm == 1 and can_shift((x, gate, dy, ds, *gradients), config, options)
     config = config if shifted else narrowed(config, key, layouts["x_layout"].width, plan.facts)
@@ -175,57 +197,51 @@ def differentiate(
 def _resident_settings(settings: Settings, dtype: torch.dtype, config: Config, facts: DeviceFacts) -> Settings:
     # The rows of dw that remain once each thread has added up its own. A thread holds 16 bytes side by side.
     side_by_side, run = 16 // dtype.itemsize, VECTOR if settings["SHIFTED"] else settings["ALIGN"]
+    # A channel-first x saves one of two transpositions by staying so. With longer runs, its sums cross too many warps.
+    is_columnwise = settings["X_CHANNEL_FIRST"] and config.rows == 64
     if settings["groups"]:
         kept = config.rows
-    elif settings["DY_CHANNEL_FIRST"]:
+    elif is_columnwise:
         kept = config.rows // side_by_side
     else:
-        loaded = side_by_side if settings["X_CHANNEL_FIRST"] else min(side_by_side, run)
+        loaded = side_by_side if settings["X_CHANNEL_FIRST"] or settings["DY_CHANNEL_FIRST"] else min(side_by_side, run)
         kept = config.warps * facts.warp_size * loaded // config.block
     # Triton pipelines only loads of four bytes or more.
     prefetches = facts.capability > 0 and (config.prefetch or settings["ALIGN"] * dtype.itemsize < 4)
     more: Settings = {
         "KEPT": min(max(kept, 1), config.rows),
+        "COLUMNWISE": is_columnwise,
+        "dy_like": settings["x_layout"]
+        if is_columnwise
+        else (1, config.block)
+        if settings["DY_CHANNEL_FIRST"]
+        else None,
         "REREAD": config.reread,
         "DX_LIKE_X": settings["dx_layout"] == settings["x_layout"],
         "PREFETCH": next_power_of_two(settings["width"]) if prefetches else 0,
         "AHEAD": max(config.stages - 1, 1),
     }
-    registers = _REGISTERS // (config.programs_per_sm * config.warps * facts.warp_size) // 8 * 8
-    if config.prefetch and facts.capability and registers < 256:
-        # Programs that do not all fit at once would run in two waves.
-        more["maxnreg"] = registers
+    if config.prefetch and facts.capability:
+        more["maxnreg"] = registers_of(config, facts)
     return more
-
-
-@triton.jit
-def fold_rows(tile, KEPT: tl.constexpr, CHANNEL_FIRST: tl.constexpr):
-    """Adds rows together until KEPT remain, choosing those that one thread holds: neighbours if channel-first."""
-    FOLDED: tl.constexpr = tile.shape[0] // KEPT
-    if FOLDED > 1:
-        if CHANNEL_FIRST:
-            tile = tl.sum(tl.reshape(tile, (KEPT, FOLDED, tile.shape[1])), 1)
-        else:
-            tile = tl.sum(tl.reshape(tile, (FOLDED, KEPT, tile.shape[1])), 0)
-    return tile
 
 
 @triton.jit
 def norm_backward(
     X, G, W, B, STATS, DY, DS, DX, DR, DG, DW_PARTS, DB_PARTS,
-    x_layout, g_layout, dy_layout, ds_layout, dx_layout, row_count, groups, width, weight_offset,
+    x_layout, g_layout, dy_layout, dy_like, ds_layout, dx_layout, row_count, groups, width, weight_offset,
     CENTER: tl.constexpr, GATE: tl.constexpr, SILU: tl.constexpr,
     ROWS: tl.constexpr, BLOCK: tl.constexpr, CHUNKS: tl.constexpr, SHIFTED: tl.constexpr,
     STAGES: tl.constexpr, KEPT: tl.constexpr, REREAD: tl.constexpr, PREFETCH: tl.constexpr, AHEAD: tl.constexpr,
     DX_LIKE_X: tl.constexpr, X_CHANNEL_FIRST: tl.constexpr, DY_CHANNEL_FIRST: tl.constexpr,
-    ALIGN: tl.constexpr, LARGE: tl.constexpr,
+    COLUMNWISE: tl.constexpr, FULL: tl.constexpr, ALIGN: tl.constexpr, LARGE: tl.constexpr,
 ):  # fmt: skip
     """The programs take blocks of rows in turn, and each keeps its share of dw and db in KEPT rows of registers.
 
     With REREAD those sums leave no room for the row, which comes again from the cache once it has been reduced.
     PREFETCH is how many columns a program asks L2 for, of the block that it will take AHEAD turns later.
     """
-    width = aligned(width, ALIGN)
+    width = BLOCK * CHUNKS if FULL else aligned(width, ALIGN)
     if DX_LIKE_X:
         # One set of offsets instead of two saves the registers that the transposing kernel lacks.
         dx_layout = x_layout
@@ -255,13 +271,12 @@ def norm_backward(
         mean, rstd = load_statistics(STATS, rows, row_count, CENTER)
 
         x_hats, gradients, gates, slopes, next_dws, next_dbs = (), (), (), (), (), ()
-        along = tl.zeros((ROWS, BLOCK), tl.float32)
-        total = tl.zeros((ROWS, BLOCK), tl.float32)
+        along, total = 0.0, 0.0
         for chunk in tl.static_range(CHUNKS + SHIFTED):
             cols, in_width = chunk_columns(chunk, width, BLOCK, CHUNKS, SHIFTED, LARGE)
             inside = in_rows & in_width
             x = load_tile(X, x_layout, rows, cols, inside, ALIGN)
-            dy = load_tile(DY, dy_layout, rows, cols, inside, ALIGN)
+            dy = load_tile(DY, dy_layout, rows, cols, inside, ALIGN, None, dy_like)
             gate, slope = load_gate(G, g_layout, rows, cols, inside, SILU, ALIGN)
             x_hat, dy, slope = standardize(x, dy, gate, slope, mean, rstd, GATE)
             if GATE == "last" and DG is not None:
@@ -272,9 +287,10 @@ def norm_backward(
                 gradient = dy * scales[chunk]
             x_hats, gradients = x_hats + (x_hat,), gradients + (gradient,)
             gates, slopes = gates + (gate,), slopes + (slope,)
-            next_dws = next_dws + (dws[chunk] + fold_rows(dy * x_hat, KEPT, DY_CHANNEL_FIRST),)
-            next_dbs = next_dbs + (dbs[chunk] + fold_rows(dy, KEPT, DY_CHANNEL_FIRST),)
-            along, total = add_chunk(along, gradient * x_hat), add_chunk(total, gradient)
+            next_dws = next_dws + (dws[chunk] + fold_rows(dy * x_hat, KEPT, COLUMNWISE),)
+            next_dbs = next_dbs + (dbs[chunk] + fold_rows(dy, KEPT, COLUMNWISE),)
+            along = add_chunk(along, gradient * x_hat) if chunk else gradient * x_hat
+            total = add_chunk(total, gradient) if chunk else gradient
         dws, dbs = next_dws, next_dbs
 
         if PREFETCH > 0:
@@ -292,8 +308,8 @@ def norm_backward(
                 along_mean, gradient_mean = row_sums(along, total)
             else:
                 along_mean, gradient_mean = row_sum(along), tl.zeros((ROWS, 1), tl.float32)
-            along_mean /= width
-            gradient_mean /= width
+            along_mean *= 1 / width
+            gradient_mean *= 1 / width
             for chunk in tl.static_range(CHUNKS + SHIFTED):
                 cols, in_width = chunk_columns(chunk, width, BLOCK, CHUNKS, SHIFTED, LARGE)
                 inside = in_rows & in_width

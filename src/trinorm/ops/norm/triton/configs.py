@@ -17,6 +17,7 @@ from trinorm.runtime.sizes import ceil_div, next_power_of_two
 VECTOR = 8  # the 16-bit elements that one load instruction fetches
 MOST_THREADS = 1024
 MOST_SEGMENTS = 256
+REGISTERS = 1 << 16  # a multiprocessor's
 # With fewer blocks of rows than this, a program's partial sums would be as much traffic as its rows.
 LEAST_BLOCKS = 4
 _WIDEST_RESIDENT_TRANSPOSED = 1024
@@ -58,19 +59,22 @@ class Settings(TypedDict, total=False):
     """The values that the kernels of one pass choose from, by parameter name, and Triton's options."""
 
     x_layout: tuple[int, ...]
+    x_like: tuple[int, ...] | None
     r_layout: tuple[int, ...]
     s_layout: tuple[int, ...]
     y_layout: tuple[int, ...]
     g_layout: tuple[int, ...] | None
     dx_layout: tuple[int, ...]
     dy_layout: tuple[int, ...]
+    dy_like: tuple[int, ...] | None
     ds_layout: tuple[int, ...]
     row_blocks: int
     row_count: int
     groups: int | None
     width: int
     eps: float
-    weight_offset: float
+    weight_offset: float | None
+    ahead: int
     whole_rows: bool  # whether no row may be cut into segments
     CENTER: bool
     GATE: str
@@ -80,6 +84,11 @@ class Settings(TypedDict, total=False):
     BLOCK: int
     CHUNKS: int
     SHIFTED: bool
+    FULL: bool  # whether the chunks end where the row does
+    PACKED: bool
+    IS_NVIDIA: bool
+    TEAM: int
+    PATIENCE: int
     STAGES: int
     SPREAD: int
     X_CHANNEL_FIRST: bool
@@ -87,6 +96,7 @@ class Settings(TypedDict, total=False):
     ALIGN: int
     LARGE: bool
     KEPT: int
+    COLUMNWISE: bool
     REREAD: bool
     DX_LIKE_X: bool
     PREFETCH: int
@@ -103,13 +113,20 @@ class Config:
     warps: int
     streamed: bool = False  # a row passes through registers tile by tile, rather than staying there whole
     stages: int = 1  # how deep the backward's loads are pipelined
-    programs_per_sm: int = 1  # sizes the grid of a kernel that loops
-    reread: bool = False  # the backward keeps dw and db in registers, but not the row
-    prefetch: bool = False  # the backward asks L2 for its next rows
+    programs_per_sm: int = 1  # sizes the grid of a kernel that loops, and else how far ahead it prefetches
+    # The row is not kept in fp32. The forward keeps its 16 bits. The backward reads it again from the cache, and if
+    # streamed, works in teams.
+    reread: bool = False
+    prefetch: bool = False  # a program asks L2 for the rows that come next
 
 
 def warps_of(threads: int, facts: DeviceFacts) -> int:
     return max(threads // facts.warp_size, 1)
+
+
+def registers_of(config: Config, facts: DeviceFacts) -> int:
+    """The most that a thread may have. Programs that do not all fit at once would run in two waves."""
+    return min(REGISTERS // (config.programs_per_sm * config.warps * facts.warp_size) // 8 * 8, 255)
 
 
 def threads_of_row(width: int, held: int, most: int) -> int:
@@ -167,6 +184,12 @@ def can_shift(tensors: Sequence[Tensor | None], config: Config, options: Options
     )
 
 
+def is_in_words(tensors: Sequence[Tensor], layouts: Mapping[str, Layout]) -> bool:
+    """Whether loads are 16 bytes wide. Shorter ones take more registers than the widest rows leave."""
+    is_aligned = all(tensor.data_ptr() % 16 == 0 for tensor in tensors)
+    return is_aligned and all(layout.alignment == VECTOR for layout in layouts.values())
+
+
 def common_settings(
     layouts: Mapping[str, Layout], config: Config, options: Options, groups: int | None, shifted: bool
 ) -> Settings:
@@ -182,7 +205,7 @@ def common_settings(
         "groups": groups,
         "row_count": first.row_count,
         "width": first.width,
-        "weight_offset": options.weight_offset,
+        "weight_offset": options.weight_offset or None,
         "CENTER": options.center,
         "GATE": options.gating,
         "SILU": options.gate_activation == "silu",
@@ -190,8 +213,10 @@ def common_settings(
         "BLOCK": config.block,
         "CHUNKS": ceil_div(first.width // turn * turn, config.block),
         "SHIFTED": shifted,
+        "FULL": first.width % config.block == 0,
         "STAGES": config.stages,
-        "SPREAD": 0 if any(layout.is_transposed for layout in layouts.values()) else config.rows,
+        # A shifted weight takes a load for each element, so neighbouring threads should take neighbouring ones.
+        "SPREAD": 0 if shifted or any(layout.is_transposed for layout in layouts.values()) else config.rows,
         "X_CHANNEL_FIRST": first.is_transposed,
         "ALIGN": min(layout.alignment for layout in layouts.values()),
         "LARGE": largest > LARGEST_SMALL_OFFSET,

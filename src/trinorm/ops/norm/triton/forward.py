@@ -4,6 +4,8 @@ A program holds ROWS rows as CHUNKS tiles of BLOCK columns. CHUNKS need not be a
 wastes no lanes, and the tiles are added lane by lane before the one reduction across threads.
 """
 
+from dataclasses import replace
+
 import torch
 import triton
 import triton.language as tl
@@ -14,12 +16,14 @@ from trinorm.ops.norm.layouts import kernel_layout
 from trinorm.ops.norm.options import Options
 from trinorm.ops.norm.triton.configs import (
     MOST_THREADS,
+    REGISTERS,
     VECTOR,
     Config,
     ForwardPointers,
     can_shift,
     common_settings,
     group_count,
+    is_in_words,
     launch,
     narrowed,
     streaming,
@@ -34,15 +38,19 @@ from trinorm.ops.norm.triton.tiles import (
     aligned,
     block_rows,
     chunk_columns,
+    first_index,
     head_of,
     load_gate,
     load_sum,
+    offsets,
     per_element,
+    prefetch,
     refine,
     row_sum,
     scale_and_shift,
     store_statistics,
     store_tile,
+    widen,
 )
 from trinorm.runtime.device import DeviceFacts
 from trinorm.runtime.plan.record import Plan
@@ -54,10 +62,11 @@ from trinorm.tuning.tunable import Tunable
 def candidates(key: Key, facts: DeviceFacts) -> list[Config]:
     if key.channel_first != "neither":
         others = transposing_candidates(key, facts)
+        others += [_prefetching(config, key, facts) for config in others]
     elif key.width <= WIDEST_RESIDENT:
         others = [_resident_forward(key, facts, held) for held in (8, 16, 24, 48)]
     else:
-        others = [
+        others = [_streamed_forward(key, facts)] + [
             streaming(facts, block, threads, programs_per_sm=MOST_THREADS // threads)
             for block, threads in ((2048, 128), (4096, 256), (8192, 512), (16384, 512), (16384, 1024))
         ]
@@ -65,13 +74,28 @@ def candidates(key: Key, facts: DeviceFacts) -> list[Config]:
 
 
 def _usual(key: Key, facts: DeviceFacts) -> Config:
-    if key.channel_first != "neither":
-        # Channel-first rows are read well in runs of 64, and written well in runs of 128.
-        return transposing(key, facts, 16384 if key.channel_first == "output" else 8192)
+    # Channel-first rows are read well in runs of 64, and written well in runs of 128.
+    if key.channel_first == "input":
+        return transposing(key, facts, 8192)
+    if key.channel_first == "output":
+        return _prefetching(transposing(key, facts, 16384), key, facts)
     if key.width <= WIDEST_RESIDENT:
         # LayerNorm's two reductions across 16 warps cost up to six points on rows that 8 warps can hold.
         held = 32 if key.center and 256 * 24 < key.width <= 256 * 32 else 24
         return _resident_forward(key, facts, 16 if key.size == "small" else held)
+    if key.width * key.itemsize <= 2 * REGISTERS and key.size == "large" and facts.capability and not key.residual:
+        return Config(1, MOST_THREADS * VECTOR, warps_of(MOST_THREADS, facts), reread=True, prefetch=True)
+    return _streamed_forward(key, facts)
+
+
+def _prefetching(config: Config, key: Key, facts: DeviceFacts) -> Config:
+    """With more than 64 KiB asked for on each multiprocessor, the rows leave L2 again before their turn."""
+    ahead = 65536 // (config.rows * config.block * key.itemsize)
+    suits = ahead and key.size == "large" and facts.capability and not config.streamed
+    return replace(config, programs_per_sm=ahead, prefetch=True) if suits else config
+
+
+def _streamed_forward(key: Key, facts: DeviceFacts) -> Config:
     if key.size == "small":
         return streaming(facts, 4096, 256, programs_per_sm=4)
     # One row a multiprocessor is few enough that the second pass finds it in L2.
@@ -104,10 +128,18 @@ def normalize(plan: Plan, pointers: ForwardPointers, options: Options, is_invari
     config = _usual(key, plan.facts) if is_invariant else configure(plan, GATED if options.gating else TUNABLE, key)
     # A shift changes the order of a row's sums with its place in the batch.
     shifted = not is_invariant and can_shift((x, residual, gate, y, total), config, options)
+    packs = x.itemsize == 2 and total is None and gate is None
+    if config.reread and key.width > WIDEST_RESIDENT and not (packs and is_in_words((x,), layouts)):
+        config = _streamed_forward(key, plan.facts)
     config = _fitted(config, key, layouts["x_layout"].width, shifted, plan.facts)
     settings = common_settings(layouts, config, options, group_count(x, options), shifted)
     settings |= fixed_settings(key, settings) if is_invariant else {}
     settings |= {"eps": options.eps, "REFINE": (options.sum_dtype or x.dtype) == torch.float32}
+    settings |= {"PACKED": config.reread and packs, "ahead": plan.facts.sm_count * config.programs_per_sm}
+    # Row-major, so that a row's sums stay within a warp.
+    settings["x_like"] = (1, config.block) if settings["X_CHANNEL_FIRST"] else None
+    settings["IS_NVIDIA"] = plan.facts.capability > 0
+    settings["PREFETCH"] = next_power_of_two(settings["width"]) if config.prefetch and plan.facts.capability else 0
     if config.streamed:
         normalize_streamed(plan, pointers, config, settings)
     else:
@@ -126,32 +158,47 @@ def _fitted(config: Config, key: Key, width: int, shifted: bool, facts: DeviceFa
 
 
 @triton.jit
+def anew(x, IS_NVIDIA: tl.constexpr):
+    """In fp32. A zero that the assembler cannot see keeps it from holding on to an earlier such copy."""
+    if IS_NVIDIA:
+        x = tl.inline_asm_elementwise("xor.b32 $0, $1, $2;", "=r,r,r,r", [x, tl.program_id(1)], x.dtype, True, 2)
+    return widen(x)
+
+
+@triton.jit
 def norm_forward(
     X, R, G, W, B, Y, S, STATS,
-    x_layout, r_layout, g_layout, y_layout, s_layout, row_count, groups, width, eps, weight_offset,
+    x_layout, x_like, r_layout, g_layout, y_layout, s_layout, row_count, groups, width, eps, weight_offset, ahead,
     CENTER: tl.constexpr, GATE: tl.constexpr, SILU: tl.constexpr,
     ROWS: tl.constexpr, BLOCK: tl.constexpr, CHUNKS: tl.constexpr, SHIFTED: tl.constexpr,
-    REFINE: tl.constexpr, SPREAD: tl.constexpr, ALIGN: tl.constexpr, LARGE: tl.constexpr,
+    FULL: tl.constexpr, PACKED: tl.constexpr, PREFETCH: tl.constexpr, X_CHANNEL_FIRST: tl.constexpr,
+    IS_NVIDIA: tl.constexpr, REFINE: tl.constexpr, SPREAD: tl.constexpr, ALIGN: tl.constexpr, LARGE: tl.constexpr,
 ):  # fmt: skip
-    width = aligned(width, ALIGN)
+    """A PACKED row stays in its 16 bits. To widen it only twice, its deviations are from the first chunk's mean.
+
+    PREFETCH is how many columns a program asks L2 for, of the rows of the program that is so far `ahead`.
+    """
+    width = BLOCK * CHUNKS if FULL else aligned(width, ALIGN)
     rows = block_rows(tl.program_id(0), ROWS, SHIFTED, LARGE)
-    in_rows = rows < row_count
+    in_rows = tl.full((1, 1), 1, tl.int1) if PACKED and ROWS == 1 else rows < row_count
     if SHIFTED:
         if W is not None:
             W += head_of(width)
         if B is not None:
             B += head_of(width)
 
-    xs, gates = (), ()
-    total = tl.zeros((ROWS, BLOCK), tl.float32)
+    EVICT: tl.constexpr = "evict_first" if PACKED else None
+    xs, gates, total, squares = (), (), 0.0, 0.0
     for chunk in tl.static_range(CHUNKS + SHIFTED):
         cols, in_width = chunk_columns(chunk, width, BLOCK, CHUNKS, SHIFTED, LARGE)
-        x = load_sum(X, R, S, x_layout, r_layout, rows, cols, in_rows & in_width, ALIGN)
+        x = load_sum(X, R, S, x_layout, r_layout, rows, cols, in_rows & in_width, ALIGN, EVICT, x_like)
         gate, _ = load_gate(G, g_layout, rows, cols, in_rows & in_width, SILU, ALIGN)
         if GATE == "first":
             x *= gate
+        total = x if chunk == 0 else total if PACKED else add_chunk(total, x)
+        if PACKED:
+            x = tl.load(X + offsets(x_layout, rows, cols, ALIGN), in_rows & in_width, 0.0, eviction_policy=EVICT)
         xs, gates = xs + (x,), gates + (gate,)
-        total = add_chunk(total, x)
 
     if S is not None:
         # In place, S is R: no thread may write it while another has yet to read it.
@@ -162,32 +209,31 @@ def norm_forward(
 
     mean = tl.zeros((ROWS, 1), tl.float32)
     if CENTER:
-        mean = per_element(row_sum(total), width)
-    deviations = ()
-    total = tl.zeros((ROWS, BLOCK), tl.float32)
-    squares = tl.zeros((ROWS, BLOCK), tl.float32)
+        mean = per_element(row_sum(total), tl.minimum(width, BLOCK) if PACKED else width)
     for chunk in tl.static_range(CHUNKS + SHIFTED):
-        deviation = xs[chunk]
+        deviation = widen(xs[chunk])
         if CENTER:
             cols, in_width = chunk_columns(chunk, width, BLOCK, CHUNKS, SHIFTED, LARGE)
             deviation = tl.where(in_width, deviation - mean, 0.0)
-        deviations = deviations + (deviation,)
-        total = add_chunk(total, deviation)
-        squares = add_chunk(squares, deviation * deviation)
+        total = add_chunk(total, deviation) if chunk else deviation
+        squares = add_chunk(squares, deviation * deviation) if chunk else deviation * deviation
 
+    if PREFETCH > 0:
+        first = first_index(tl.program_id(0) + ahead, ROWS, LARGE)
+        prefetch(X, x_layout, first, row_count, width, ROWS, PREFETCH, X_CHANNEL_FIRST)
     drift = tl.zeros((ROWS, 1), tl.float32)
-    if CENTER and REFINE:
+    if CENTER and (REFINE or PACKED):
         drift, square = refine(total, squares, width)
     else:
         square = row_sum(squares)
-    rstd = tl.rsqrt(square / width + eps)
+    rstd = tl.rsqrt(square * (1 / width) + eps)
 
     for chunk in tl.static_range(CHUNKS + SHIFTED):
         cols, in_width = chunk_columns(chunk, width, BLOCK, CHUNKS, SHIFTED, LARGE)
-        x_hat = (deviations[chunk] - drift) * rstd
-        y = scale_and_shift(x_hat, W, B, rows, groups, cols, width, in_width, weight_offset, SPREAD)
+        x_hat = (anew(xs[chunk], IS_NVIDIA) - (mean + drift) if PACKED else xs[chunk] - mean - drift) * rstd
+        y = scale_and_shift(x_hat, W, B, rows, groups, cols, width, in_width, weight_offset, SPREAD, EVICT)
         if GATE == "last":
             y *= gates[chunk]
-        store_tile(Y, y_layout, rows, cols, in_rows & in_width, y, ALIGN)
+        store_tile(Y, y_layout, rows, cols, in_rows & in_width, y, ALIGN, EVICT)
     if STATS is not None:
         store_statistics(STATS, rows, row_count, in_rows, mean + drift, rstd, CENTER)

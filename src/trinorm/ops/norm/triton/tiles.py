@@ -67,8 +67,21 @@ def offsets(layout, rows, cols, ALIGN: tl.constexpr):
 
 
 @triton.jit
-def load_tile(P, layout, rows, cols, inside, ALIGN: tl.constexpr, EVICT: tl.constexpr = None):
-    return tl.load(P + offsets(layout, rows, cols, ALIGN), inside, 0.0, eviction_policy=EVICT).to(tl.float32)
+def widen(values):
+    """To fp32. The compiler's own conversion takes three instructions for two bf16 values, and this takes two."""
+    if values.dtype == tl.bfloat16:
+        values = (values.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    return values.to(tl.float32)
+
+
+@triton.jit
+def load_tile(P, layout, rows, cols, inside, ALIGN: tl.constexpr, EVICT: tl.constexpr = None, like=None):
+    """Triton would choose by itself which of two tiles to transpose. This one is arranged `like` another layout's."""
+    tile = tl.load(P + offsets(layout, rows, cols, ALIGN), inside, 0.0, eviction_policy=EVICT)
+    if like is not None:
+        # This reads nothing. But a load is the one way to choose an arrangement, and it passes `other` on.
+        tile = tl.load(P + offsets(like, rows, cols, ALIGN), tl.program_id(0) < 0, other=tile)
+    return widen(tile)
 
 
 @triton.jit
@@ -91,9 +104,9 @@ def prefetch(
 
 
 @triton.jit
-def load_sum(X, R, S, x_layout, r_layout, rows, cols, inside, ALIGN: tl.constexpr, EVICT: tl.constexpr = None):
+def load_sum(X, R, S, x_layout, r_layout, rows, cols, inside, ALIGN: tl.constexpr, EVICT: tl.constexpr, like=None):
     """What is normalized: the input plus any residual, rounded as the sum will be stored."""
-    x = load_tile(X, x_layout, rows, cols, inside, ALIGN, EVICT)
+    x = load_tile(X, x_layout, rows, cols, inside, ALIGN, EVICT, like)
     if R is not None:
         x += load_tile(R, r_layout, rows, cols, inside, ALIGN, EVICT)
     if S is not None:
@@ -147,7 +160,7 @@ def load_vector(V, rows, groups, cols, width, in_width, SPREAD: tl.constexpr = 0
         )
     else:
         vector = tl.load(V + cols, in_width, 0.0)[None, :]
-    return vector.to(tl.float32)
+    return widen(vector)
 
 
 @triton.jit
@@ -157,15 +170,21 @@ def load_scale(
     if W is None:
         scale = tl.full((1, 1), 1.0, tl.float32)
     else:
-        scale = load_vector(W, rows, groups, cols, width, in_width, SPREAD, EVICT) + weight_offset
+        scale = load_vector(W, rows, groups, cols, width, in_width, SPREAD, EVICT)
+        if weight_offset is not None:
+            scale += weight_offset
     return scale
 
 
 @triton.jit
-def scale_and_shift(x_hat, W, B, rows, groups, cols, width, in_width, weight_offset, SPREAD: tl.constexpr):
-    y = x_hat * load_scale(W, rows, groups, cols, width, in_width, weight_offset, SPREAD)
+def scale_and_shift(
+    x_hat, W, B, rows, groups, cols, width, in_width, weight_offset, SPREAD: tl.constexpr, EVICT: tl.constexpr = None
+):
+    """EVICT is for the bias, and leaves the cache to the weight."""
+    KEEP: tl.constexpr = None if EVICT is None else "evict_last"
+    y = x_hat * load_scale(W, rows, groups, cols, width, in_width, weight_offset, SPREAD, KEEP)
     if B is not None:
-        y += load_vector(B, rows, groups, cols, width, in_width, SPREAD)
+        y += load_vector(B, rows, groups, cols, width, in_width, SPREAD, EVICT)
     return y
 
 
@@ -200,8 +219,11 @@ def row_sums(first, second):
 
 @triton.jit
 def per_element(total, count):
-    """Rounded exactly, unlike `/`, so that the mean of a constant row is that constant."""
-    return tl.div_rn(total, tl.cast(count, tl.float32))
+    """With one correction, unlike `/`, so that the mean of a constant row is that constant."""
+    count = tl.cast(count, tl.float32)
+    share = 1 / count
+    guess = total * share
+    return tl.fma(tl.fma(guess, -count, total), share, guess)
 
 
 @triton.jit
@@ -223,6 +245,18 @@ def store_input_gradient(DS, DX, DR, ds_layout, dx_layout, rows, cols, inside, d
     store_tile(DX, dx_layout, rows, cols, inside, dx, ALIGN)
     if DR is not None:
         store_tile(DR, dx_layout, rows, cols, inside, dx, ALIGN)
+
+
+@triton.jit
+def fold_rows(tile, KEPT: tl.constexpr, CHANNEL_FIRST: tl.constexpr = False):
+    """Adds rows together until KEPT remain, choosing those that one thread holds: neighbours if channel-first."""
+    FOLDED: tl.constexpr = tile.shape[0] // KEPT
+    if FOLDED > 1:
+        if CHANNEL_FIRST:
+            tile = tl.sum(tl.reshape(tile, (KEPT, FOLDED, tile.shape[1])), 1)
+        else:
+            tile = tl.sum(tl.reshape(tile, (FOLDED, KEPT, tile.shape[1])), 0)
+    return tile
 
 
 @triton.jit
