@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from trinorm.blocks.hopper.layouts import PLAIN, THREADS, new_buffers, product_layout, widen
+from trinorm.blocks.hopper.layouts import PLAIN, indices, new_buffers, product_layout, widen
 from trinorm.blocks.hopper.linear import new_sum, start_product, to_operand
 from trinorm.blocks.hopper.norm import affine, load_norm, spread, standardize, through_standardize
 from trinorm.blocks.hopper.scheduler import wait_for_earlier_kernels
@@ -39,7 +39,7 @@ def input_gradient(
     )
     z = plan.new(x.shape if trains else (1, width), dtype)
     upstream = plan.new(x.shape, dtype) if trains and (mask is not None or dy.dtype != dtype) else None
-    norm, down_bias = new_shares(plan, 2 * grid[0], packed.norm, packed.down_bias)
+    norm, down_bias = new_shares(plan, 8 * grid[0], packed.norm, packed.down_bias)
     plan.launch(
         transition_input_gradient_kernel,
         grid,
@@ -55,7 +55,27 @@ def input_gradient(
 
 @gluon.jit
 def column_sums(values):
-    return gl.convert_layout(gl.sum(values, 0), THREADS)
+    """Each warp's own, as `[32, C / 8]` with the columns in order, so that no warp waits for another.
+
+    Eight threads hold a column. In each step a thread hands half of its columns to one of them, and gets as many back.
+    """
+    values = gl.sum(values.reshape([4, 2, 8, values.shape[1]]), 1).reshape([32, values.shape[1]])
+    for step in gl.static_range(3):
+        left, right = values.reshape([32, 2, values.shape[1] // 2]).permute((0, 2, 1)).split()
+        keeps_left = (indices(left, 0) & (4 >> step) == 0)[:, None]
+        values = gl.where(keeps_left, left, right) + gl.inline_asm_elementwise(
+            "shfl.sync.bfly.b32 $0, $1, $2, 31, -1;", "=r,r,r",
+            [gl.where(keeps_left, right, left), gl.to_tensor(16 >> step)], gl.float32, False, 1,
+        )  # fmt: skip
+    return values
+
+
+@gluon.jit
+def store_sums(Shares, step, WORKER: gl.constexpr, sums):
+    """A share for each warp."""
+    part = indices(sums, 0)[:, None]
+    share = 8 * gl.program_id(0) + 4 * WORKER + part // 8
+    gl.store(Shares + share * step + part % 8 * sums.shape[1] + indices(sums, 1)[None, :], sums)
 
 
 @gluon.jit
@@ -77,7 +97,7 @@ def input_gradient_worker(
     C: gl.constexpr = S.width
     TILE: gl.constexpr = product_layout(64, C)
     x_hat_buffer, staging = memory[0].index(WORKER), open_staging(Z, memory[1], WORKER, 1)
-    d_weight = gl.zeros([C], gl.float32, THREADS)
+    d_weight = column_sums(new_sum(64, C))
     d_bias, d_down_bias = d_weight, d_weight
 
     chunks = chunks.start()
@@ -123,11 +143,10 @@ def input_gradient_worker(
             dx += widen(load_tile(DY, y_step, row, rows, C))
         store_tile(DX, C, row, rows, dx)
 
-    share, channel = 2 * gl.program_id(0) + WORKER, gl.arange(0, C, layout=THREADS)
-    gl.store(NormShares + 2 * share * C + channel, d_weight)
-    gl.store(NormShares + (2 * share + 1) * C + channel, d_bias)
+    store_sums(NormShares, 2 * C, WORKER, d_weight)
+    store_sums(NormShares + C, 2 * C, WORKER, d_bias)
     if S.has_down_bias:
-        gl.store(BiasShares + share * C + channel, d_down_bias)
+        store_sums(BiasShares, C, WORKER, d_down_bias)
     tma_store_wait(0)
 
 
