@@ -84,7 +84,8 @@ def _usual(key: Key, facts: DeviceFacts) -> Config:
         held = 32 if key.center and 256 * 24 < key.width <= 256 * 32 else 24
         return _resident_forward(key, facts, 16 if key.size == "small" else held)
     if key.width * key.itemsize <= 2 * REGISTERS and key.size == "large" and facts.capability and not key.residual:
-        return Config(1, MOST_THREADS * VECTOR, warps_of(MOST_THREADS, facts), reread=True, prefetch=True)
+        # On an H200, prefetching costs LayerNorm five points.
+        return Config(1, MOST_THREADS * VECTOR, warps_of(MOST_THREADS, facts), reread=True, prefetch=not key.center)
     return _streamed_forward(key, facts)
 
 
