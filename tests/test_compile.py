@@ -29,7 +29,6 @@ SPILLS = {
     "finish_backward_kernel": 192,
     "finish_backward_streamed_hopper_kernel": 112,
     "finish_hopper_kernel": 16,
-    "finish_streamed_hopper_kernel": 112,
     "fused_kernel": 32,
     "gated_backward_kernel": 144,
     "linear_kernel": 128,

@@ -48,5 +48,8 @@ def descriptors(name, operands):
     """Two registers for each operand in shared memory. The left one may be in registers instead."""
     if not name.startswith("HGMMA"):
         return set()
+    if "gdesc[URZ]" in operands:
+        # The assembler puts the zero register for a value that it knows to be undefined.
+        return {"URZ"}
     first = int(re.search(r"gdesc\[UR(\d+)", operands)[1])
     return {f"UR{first + offset}" for offset in range(0 if re.match(r"\s*R\d+, gdesc", operands) else 2, 4)}

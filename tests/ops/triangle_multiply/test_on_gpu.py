@@ -21,6 +21,7 @@ BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
         (64, 128, 128, BF16, "after", "outgoing", False),
         (300, 128, 128, FP16, "before", "incoming", True),
         (5, 64, 64, BF16, "after", "incoming", True),
+        (520, 128, 128, FP32, "after", "outgoing", False),
         (250, 64, 64, BF16, "after", "incoming", True),
         (530, 64, 64, BF16, "after", "incoming", True),
         (77, 64, 128, FP32, "before", "outgoing", True),
@@ -46,7 +47,9 @@ def test_hopper_kernels(device, length, width, hidden, dtype, gate, direction, b
 
 
 @pytest.mark.hopper
-@pytest.mark.parametrize(("length", "width", "hidden", "bias"), [(203, 128, 128, False), (70, 64, 128, True)])
+@pytest.mark.parametrize(
+    ("length", "width", "hidden", "bias"), [(203, 128, 128, False), (70, 64, 128, True), (90, 64, 64, True)]
+)
 def test_hopper_kernels_in_tf32(device, monkeypatch, length, width, hidden, bias):
     monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
     x, weights, mask = make_case(device, length, width, hidden, leading=(2,), bias=bias)

@@ -10,5 +10,9 @@ BLOCK_BYTES = 8192
 TWO_WARPGROUPS, THREE_WARPGROUPS = 248, 168
 
 
+def registers(warpgroups: int) -> int:
+    return min(512 // warpgroups // 8 * 8, TWO_WARPGROUPS)
+
+
 def pair_blocks(pairs: Tensor, length: int = 64, depth: int = 64) -> Blocks:
     return Blocks(pairs, (1, 1, length, depth))

@@ -53,7 +53,7 @@ def with_bias(block, Bias, HAS_BIAS: gl.constexpr):
 @gluon.jit
 def start_linear(operands, weights, first):
     """Start a worker's product with consecutive buffers of weights."""
-    total = new_sum(64, weights.shape[1])
+    total = new_sum(64, weights.shape[1], weights.dtype.primitive_bitwidth)
     for index in gl.static_range(len(operands)):
         block = weights.index(first + index).permute((1, 0))
         total = warpgroup_mma(operands[index], block, total, use_acc=index > 0, is_async=True)
@@ -63,9 +63,11 @@ def start_linear(operands, weights, first):
 @gluon.jit
 def stream_matrix(Matrix, first_row, weights, ring, ROWS: gl.constexpr, COLUMNS: gl.constexpr):
     """Feed ROWS × COLUMNS blocks of weights to `streamed_linear`, row by row. Returns the ring's new position."""
-    for index in range(ROWS * COLUMNS):
-        position = [(first_row + index // COLUMNS) * Matrix.block_type.shape[0], index % COLUMNS * 64]
-        tma_load(Matrix, position, ring.claim(Matrix.block_type.nbytes), weights.index(ring.slot))
+    IN_SLOT: gl.constexpr = weights.shape[0] // ring.full.shape[0]
+    for first in range(0, ROWS * COLUMNS, IN_SLOT):
+        row, ready = (first_row + first // COLUMNS) * weights.shape[1], ring.claim(IN_SLOT * Matrix.block_type.nbytes)
+        for index in gl.static_range(IN_SLOT):
+            tma_load(Matrix, [row, (first % COLUMNS + index) * 64], ready, weights.index(ring.slot * IN_SLOT + index))
         ring = ring.next()
     return ring
 
@@ -73,13 +75,15 @@ def stream_matrix(Matrix, first_row, weights, ring, ROWS: gl.constexpr, COLUMNS:
 @gluon.jit
 def streamed_linear(operands, weights, ring):
     """A worker's product with the ring's next slots of weights, and the ring's new position."""
+    IN_SLOT: gl.constexpr = weights.shape[0] // ring.full.shape[0]
     total, previous = new_sum(64, weights.shape[1], weights.dtype.primitive_bitwidth), ring
-    for index in gl.static_range(len(operands)):
+    for first in gl.static_range(0, len(operands), IN_SLOT):
         ring.wait()
-        block = weights.index(ring.slot).permute((1, 0))
-        total = warpgroup_mma(operands[index], block, total, use_acc=index > 0, is_async=True)
-        if index > 0:
-            warpgroup_mma_wait(1, deps=[operands[index - 1] if isinstance(operands[0], gl.tensor) else total])
+        for index in gl.static_range(first, first + IN_SLOT):
+            block = weights.index(ring.slot * IN_SLOT + (index - first)).permute((1, 0))
+            total = warpgroup_mma(operands[index], block, total, use_acc=index > 0, is_async=True)
+        if first > 0:
+            warpgroup_mma_wait(IN_SLOT, deps=[operands[first - 1] if isinstance(operands[0], gl.tensor) else total])
             previous.release()
         previous, ring = ring, ring.next()
     total = warpgroup_mma_wait(0, deps=[total])

@@ -13,11 +13,11 @@ def request(Source, position, buffer, ready, wanted):
 
 
 @gluon.jit
-def load_matrix(Matrix, first_row, buffers, ready, ROWS: gl.constexpr, COLUMNS: gl.constexpr):
+def load_matrix(Matrix, first_row, buffers, ready, ROWS: gl.constexpr, COLUMNS: gl.constexpr, first=0):
     """Start loading ROWS × COLUMNS blocks of weights, row by row, for a barrier that expects them."""
     for index in range(ROWS * COLUMNS):
         position = [(first_row + index // COLUMNS) * Matrix.block_type.shape[0], index % COLUMNS * 64]
-        tma_load(Matrix, position, ready, buffers.index(index))
+        tma_load(Matrix, position, ready, buffers.index(first + index))
 
 
 @aggregate
@@ -28,7 +28,7 @@ class TileLoader:
     buffers: gl.shared_memory_descriptor
     ready: gl.shared_memory_descriptor
     phase: gl.tensor
-    worker: gl.constexpr
+    worker: gl.tensor
     blocks: gl.constexpr
     channel_first: gl.constexpr
 
@@ -62,6 +62,12 @@ class TileLoader:
         return TileLoader(self.Source, self.buffers, self.ready, phase, self.worker, self.blocks, self.channel_first)
 
     @gluon.jit
+    def swapped(self):
+        """For a worker with two neighbouring sets of buffers: the loader of the other set."""
+        worker = self.worker ^ 1
+        return TileLoader(self.Source, self.buffers, self.ready, self.phase, worker, self.blocks, self.channel_first)
+
+    @gluon.jit
     def read_block(self, index, FIRST_ROW: gl.constexpr = 0):
         matrix = as_matrix(self.buffers.index(self.worker * self.blocks + index), self.channel_first)
         return (matrix if matrix.shape[0] == 64 else matrix.slice(FIRST_ROW, 64)).load(BLOCK)
@@ -79,4 +85,4 @@ def open_loader(
     Source, buffers, ready, WORKER: gl.constexpr, BLOCKS: gl.constexpr, CHANNEL_FIRST: gl.constexpr = False
 ):
     """`buffers` has BLOCKS for each worker."""
-    return TileLoader(Source, buffers, ready, gl.to_tensor(0), WORKER, BLOCKS, CHANNEL_FIRST)
+    return TileLoader(Source, buffers, ready, gl.to_tensor(0), gl.to_tensor(WORKER), BLOCKS, CHANNEL_FIRST)

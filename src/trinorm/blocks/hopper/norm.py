@@ -10,13 +10,17 @@ from trinorm.runtime.gluon import barrier, gl, gluon
 def center(tile, eps):
     """A worker's tile in fp32, less each row's mean, and each row's reciprocal standard deviation."""
     SHARE: gl.constexpr = 1.0 / (64 * len(tile))
-    total = gl.sum(tile[0].to(gl.float32), axis=1)
+    wide = ()
+    for index in gl.static_range(len(tile)):
+        wide = wide + (widen(tile[index]),)
+    total = wide[0]
     for index in gl.static_range(1, len(tile)):
-        total += gl.sum(tile[index].to(gl.float32), axis=1)
+        total += wide[index]
+    total = gl.sum(total, axis=1)
     mean = (total * SHARE)[:, None]
     centered = ()
     for index in gl.static_range(len(tile)):
-        centered = centered + (tile[index].to(gl.float32) - mean,)
+        centered = centered + (wide[index] - mean,)
     squares = gl.sum(centered[0] * centered[0], axis=1)
     for index in gl.static_range(1, len(tile)):
         squares += gl.sum(centered[index] * centered[index], axis=1)
@@ -40,15 +44,23 @@ def normalize(tile, Norm, eps, dtype: gl.constexpr, RESULT: gl.constexpr):
 
 
 @gluon.jit
+def _own_sums(block):
+    """As far as each thread can sum its rows without the others."""
+    return gl.sum(block.reshape([64, 8, 8]), 1)
+
+
+@gluon.jit
 def statistics(loader, eps):
     """The factor and the addend that standardize the tile in the loader. A loop takes a quarter of the code."""
     SHARE: gl.constexpr = 1.0 / (64 * loader.blocks)
     # Around the first block's mean, the squares can be summed in one reading with little cancellation.
     guess = gl.sum(widen(loader.read_block(0)), axis=1) * (1 / 64)
-    total, squares = gl.zeros_like(guess), gl.zeros_like(guess)
+    total = gl.zeros_like(_own_sums(widen(loader.read_block(0))))
+    squares = total
     for index in range(loader.blocks):
         block = widen(loader.read_block(index)) - guess[:, None]
-        total, squares = total + gl.sum(block, axis=1), squares + gl.sum(block * block, axis=1)
+        total, squares = total + _own_sums(block), squares + _own_sums(block * block)
+    total, squares = [gl.convert_layout(gl.sum(each, 1), ROWS, assert_trivial=True) for each in (total, squares)]
     rstd = gl.rsqrt((squares - total * total * SHARE) * SHARE + eps)
     return rstd[:, None], (-(guess + total * SHARE) * rstd)[:, None]
 
@@ -65,12 +77,26 @@ def read_normalized(loader, index, stats, Norm):
 
 
 @gluon.jit
+def read_normalized_tile(loader, Norm, eps, dtype: gl.constexpr, RESULT: gl.constexpr):
+    """`normalize` for the tile that has arrived. A wide one is read twice, which takes few registers."""
+    if loader.blocks <= 2:
+        operands = normalize(loader.read(), Norm, eps, dtype, RESULT)
+    else:
+        stats, operands = statistics(loader, eps), ()
+        for index in gl.static_range(loader.blocks):
+            # This wait returns at once. Its branch keeps the assembler from starting all loads early, which spills.
+            loader.wait()
+            operands = operands + (to_operand(read_normalized(loader, index, stats, Norm), dtype, RESULT),)
+    return operands
+
+
+@gluon.jit
 def _nth_block(held, loader, INDEX: gl.constexpr):
     if len(held) > INDEX:
         block = held[INDEX]
     else:
         block = loader.read_block(INDEX - len(held))
-    return block.to(gl.float32)
+    return widen(block)
 
 
 @gluon.jit

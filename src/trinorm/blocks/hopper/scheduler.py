@@ -24,11 +24,17 @@ def _run(worker: gl.constexpr, arguments, WORKER: gl.constexpr, S: gl.constexpr)
 
 @gluon.jit
 def run_workers(worker: gl.constexpr, arguments, WORKERS: gl.constexpr, S: gl.constexpr):
-    """Run `worker(arguments, WORKER, S)` on one or two warpgroups. No argument may be None."""
+    """Run `worker(arguments, WORKER, S)` on up to three warpgroups. No argument may be None."""
     if WORKERS == 1:
         worker(arguments, 0, S)
-    else:
+    elif WORKERS == 2:
         gl.warp_specialize([(_run, (worker, arguments, 0, S)), (_run, (worker, arguments, 1, S))], [4], [248])
+    else:
+        gl.warp_specialize(
+            [(_run, (worker, arguments, 0, S)), (_run, (worker, arguments, 1, S)), (_run, (worker, arguments, 2, S))],
+            [4, 4],
+            [168, 168],
+        )
 
 
 @gluon.jit
@@ -79,6 +85,10 @@ class TileQueue:
         return gl.program_id(0) * self.boards.shape[0] + self.worker
 
     @gluon.jit
+    def has(self, tile):
+        return tile < self.tiles
+
+    @gluon.jit
     def take(self):
         """Ask for another tile, without waiting for the answer. Only the worker's first thread gets one."""
         # After an atomic addition, the assembler would wait at once, to share the result within the warp.
@@ -94,6 +104,35 @@ class TileQueue:
         board.store(ticket)
         barrier()
         return gl.num_programs(0) * self.boards.shape[0] + gl.max(board.slice(0, 1).load(THREADS), 0)
+
+
+@aggregate
+class Rounds:
+    """In a `TileQueue`'s place, for the two workers of `run_fed_workers`. A worker's ticket is its present tile."""
+
+    tiles: gl.tensor
+    worker: gl.constexpr
+
+    @gluon.jit
+    def first_tile(self):
+        return 2 * gl.program_id(0) + self.worker
+
+    @gluon.jit
+    def has(self, tile):
+        return tile - self.worker < self.tiles
+
+    @gluon.jit
+    def redeem(self, ticket):
+        barrier()
+        return ticket + 2 * gl.num_programs(0)
+
+
+@gluon.jit
+def open_queue(Counter, tiles, boards, WORKER: gl.constexpr, IN_ROUNDS: gl.constexpr):
+    if IN_ROUNDS:
+        return Rounds(tiles, WORKER)
+    else:
+        return TileQueue(Counter, tiles, boards, WORKER)
 
 
 @gluon.jit

@@ -26,7 +26,7 @@ class Staging:
     Target: tma.tensor_descriptor
     buffers: gl.shared_memory_descriptor
     turn: gl.tensor  # the buffer that was used longest ago
-    worker: gl.constexpr
+    worker: gl.tensor
     count: gl.constexpr
     channel_first: gl.constexpr
 
@@ -46,11 +46,16 @@ class Staging:
     @gluon.jit
     def send(self, place, channel, values):
         """Store values through the buffer whose turn it is. Returns the staging for the next ones."""
-        buffer, values = self.buffer(self.turn), values.to(self.buffers.dtype)
+        values = values.to(self.buffers.dtype)
         wait_for_staging(self.count - 1)
-        as_matrix(buffer, self.channel_first).store(values)
+        self.put(self.turn, values)
+        return self.dispatch(place, channel)
+
+    @gluon.jit
+    def dispatch(self, place, channel):
+        """The end of `send`, for a worker that has filled the buffer itself."""
         publish()
-        tma_store(self.Target, corner(place, channel, self.channel_first), buffer)
+        self.store(self.turn, place, channel)
         turn = gl.where(self.turn == self.count - 1, 0, self.turn + 1)
         return Staging(self.Target, self.buffers, turn, self.worker, self.count, self.channel_first)
 
@@ -61,6 +66,6 @@ class Staging:
 
 
 @gluon.jit
-def open_staging(Target, buffers, WORKER: gl.constexpr, COUNT: gl.constexpr, CHANNEL_FIRST: gl.constexpr = False):
+def open_staging(Target, buffers, WORKER, COUNT: gl.constexpr, CHANNEL_FIRST: gl.constexpr = False):
     """`buffers` has COUNT for each worker."""
-    return Staging(Target, buffers, gl.to_tensor(0), WORKER, COUNT, CHANNEL_FIRST)
+    return Staging(Target, buffers, gl.to_tensor(0), gl.to_tensor(WORKER), COUNT, CHANNEL_FIRST)

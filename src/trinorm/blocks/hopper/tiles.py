@@ -1,5 +1,7 @@
 """Where a tile lies in global memory, and the loads that go straight to registers."""
 
+import triton
+
 from trinorm.blocks.hopper.layouts import CHANNELS, ROWS, THREADS
 from trinorm.runtime.gluon import gl, gluon
 
@@ -71,7 +73,8 @@ def prefetch_tile(X, strides, place, end, WIDTH: gl.constexpr):
     """Bring a tile's rows before `end` into L2."""
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 1], [8, 4], [gl.num_warps(), 1], [1, 0])
     DOWN: gl.constexpr = gl.SliceLayout(1, LAYOUT)
+    LINES: gl.constexpr = WIDTH * X.dtype.element_ty.primitive_bitwidth // 1024
     rows = gl.minimum(tile_rows(place, DOWN), end - 1)
-    line = gl.arange(0, WIDTH * X.dtype.element_ty.primitive_bitwidth // 1024, layout=gl.SliceLayout(0, LAYOUT))
+    line = gl.minimum(gl.arange(0, triton.next_power_of_2(LINES), layout=gl.SliceLayout(0, LAYOUT)), LINES - 1)
     address = (X + offsets(place, rows, strides)).to(gl.int64)[:, None] + line[None, :] * 128
     gl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [address], gl.int32, False, 1)

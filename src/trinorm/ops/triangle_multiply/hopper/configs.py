@@ -11,8 +11,8 @@ from trinorm.blocks.hopper.launching import BLOCK_BYTES, TWO_WARPGROUPS
 from trinorm.blocks.hopper.product import stays_in_l2
 from trinorm.blocks.hopper.scale import scale_form
 from trinorm.blocks.triton.tiles import named_strides
-from trinorm.ops.triangle_multiply.packing import SIDES, Key, Packed
-from trinorm.ops.triangle_multiply.stages import Finish, Project
+from trinorm.ops.triangle_multiply.packing import Key, Packed
+from trinorm.ops.triangle_multiply.stages import Finish
 from trinorm.ops.triangle_multiply.sums import Parts, add_up, length_of, split
 from trinorm.runtime.arithmetic import operand_dtype
 from trinorm.runtime.backend import triton_version
@@ -23,17 +23,10 @@ from trinorm.runtime.sizes import ceil_div
 
 
 @dataclass(frozen=True)
-class ProjectConfig:
-    runs: int  # of 64 pairs, in a tile
-    parts: int  # a tile of x arrives in this many steps, through a buffer that much smaller
-    staging: int  # output buffers for each worker
-
-
-@dataclass(frozen=True)
 class FinishConfig:
     blocks: int  # thread blocks on a multiprocessor
     workers: int  # warpgroups in each
-    staging: int  # output buffers for each worker
+    staging: int  # for each worker: buffers for the blocks of y, or for the tiles of x whose place they take
 
 
 @dataclass(frozen=True)
@@ -55,14 +48,6 @@ class PackedShape(Constants):
     gate_bias: int
     counter: int
     halves: int
-
-
-@dataclass(frozen=True)
-class ProjectShape(PackedShape):
-    first_group: int
-    groups: int  # of values
-    has_mask: bool
-    staging: int
 
 
 @dataclass(frozen=True)
@@ -92,10 +77,8 @@ def operand_size(key: Key) -> int:
     return operand_dtype(key.arithmetic).itemsize // 2
 
 
-def weight_slots(key: Key, config: ProjectConfig, facts: DeviceFacts) -> int:
-    """How many double blocks of weights fit beside the two workers' buffers."""
-    x_blocks, size = key.width // 64 * block_size(key.dtype) // config.parts, operand_size(key)
-    return (facts.shared_memory // BLOCK_BYTES - 2 * config.runs * (x_blocks + config.staging * size)) // (2 * size)
+def streams_weights(key: Key) -> bool:
+    return max(key.width, key.hidden) * operand_size(key) > 128
 
 
 def finish_fits(key: Key, config: FinishConfig, weights: int, tile: int, facts: DeviceFacts) -> bool:
@@ -109,16 +92,6 @@ def packed_constants(packed: Packed) -> dict[str, Any]:
     return blocks | packed.offsets._asdict() | {"has_bias": packed.has_bias}
 
 
-def project_constants(stage: Project) -> dict[str, Any]:
-    groups = {"first_group": SIDES[stage.side][0] * stage.packed.hidden // 64, "groups": len(stage.planes) // 64}
-    return packed_constants(stage.packed) | groups | {"has_mask": stage.mask is not None}
-
-
-def project_settings(stage: Project, length: int) -> dict[str, Any]:
-    settings = _tiling(stage.planes.shape[1:], length) | named_strides("mask", stage.mask)
-    return settings | {"padded_rows": stage.planes.shape[2], "eps": stage.packed.options.eps, "num_warps": 4}
-
-
 def finish_constants(stage: Finish) -> dict[str, Any]:
     options = stage.packed.options
     forms = {"gate_before": options.gate_before, "add_input": options.add_input, "scale_form": scale_form(stage.scale)}
@@ -126,7 +99,7 @@ def finish_constants(stage: Finish) -> dict[str, Any]:
 
 
 def finish_settings(stage: Finish) -> dict[str, Any]:
-    settings = _tiling(stage.x.shape[:3]) | named_strides("x", stage.x) | named_strides("scale", stage.scale)
+    settings = tiling(stage.x.shape[:3]) | named_strides("scale", stage.scale)
     hints = ("loads", "stores") if stays_in_l2(stage.t) else ()
     options = {"evict_first": hints, "num_warps": 4, "maxnreg": TWO_WARPGROUPS}
     return settings | options | {"t_eps": stage.packed.options.eps * stage.factor**2}
@@ -153,7 +126,7 @@ def launch_backward(
     **settings: Any,
 ) -> None:
     """A tile is every channel of 64 of these pairs. The sum over the programs follows."""
-    settings |= _tiling(pairs)
+    settings |= tiling(pairs)
     if not str(triton_version()).startswith("3.6."):
         # Later releases leave the assembler more values to hold, and by default it would spill them.
         settings["ptx_options"] = "--register-usage-level=0"
@@ -164,7 +137,7 @@ def launch_backward(
         add_up(plan, split(sums, parts), totals)
 
 
-def _tiling(pairs: Sequence[int], length: int = 64) -> dict[str, Any]:
+def tiling(pairs: Sequence[int], length: int = 64) -> dict[str, Any]:
     batch, rows, columns = pairs
     tiles_per_row = ceil_div(columns, length)
     return {"tiles": batch * rows * tiles_per_row, "tiles_per_row": tiles_per_row, "launch_pdl": True}

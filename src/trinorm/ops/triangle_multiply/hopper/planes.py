@@ -2,7 +2,8 @@
 
 from trinorm.blocks.hopper.activations import exact_sigmoid, sigmoid, tanh
 from trinorm.blocks.hopper.layouts import DOUBLE, halves, indices, side_by_side
-from trinorm.blocks.hopper.linear import streamed_linear, to_tf32, with_bias
+from trinorm.blocks.hopper.linear import streamed_linear, with_bias
+from trinorm.blocks.hopper.tiles import prefetch_tile
 from trinorm.runtime.gluon import gl, gluon
 
 # For the CHANNEL_FIRST parameters.
@@ -43,15 +44,10 @@ def streamed_openings(z, weights, ring, Biases, FACTOR: gl.constexpr, dtype: gl.
 
 
 @gluon.jit
-def gated_values(total, Biases, mask, dtype: gl.constexpr, HAS_BIAS: gl.constexpr):
-    """From the halved product with 64 rows of values and their 64 rows of gates."""
-    value, gate = halves(total)
-    mask = mask.to(gl.float32)[:, None]
-    value, gate = with_bias(value, Biases, HAS_BIAS), with_bias(gate, Biases + 64, HAS_BIAS)
-    if dtype == gl.float32:
-        return to_tf32(value * opening_of(gate, dtype) * (2 * mask))
-    else:
-        return (value * (tanh(gate) * mask + mask)).to(dtype)
+def prefetch_pairs(Pairs, X, place, BLOCKS: gl.constexpr):
+    """Bring a tile of the descriptor X into L2. Unlike a load, this may come before the wait for x's writer."""
+    inside = gl.minimum(place[0], X.shape[0] - 1), gl.minimum(place[1], X.shape[1] - 1), place[2]
+    prefetch_tile(Pairs, X.strides, inside, X.shape[2], 64 * BLOCKS)
 
 
 @gluon.jit

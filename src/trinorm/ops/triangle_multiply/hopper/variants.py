@@ -6,22 +6,16 @@ from trinorm.ops.triangle_multiply.hopper import (
     finish,
     finish_backward,
     finish_backward_streamed,
-    finish_streamed,
     finish_wide,
     project,
     project_backward,
     project_backward_streamed,
-    project_streamed,
 )
 from trinorm.ops.triangle_multiply.packing import Packed
 from trinorm.ops.triangle_multiply.planes import WIDEST_RECOMPUTED_GATE
-from trinorm.ops.triangle_multiply.stages import Finish, FinishBackward, Project, ProjectBackward, Variants, always
-from trinorm.ops.triangle_multiply.triton.variants import PORTABLE, is_fusable, is_narrow
+from trinorm.ops.triangle_multiply.stages import FinishBackward, ProjectBackward, Variants, always
+from trinorm.ops.triangle_multiply.triton.variants import PORTABLE, is_fusable
 from trinorm.runtime.plan.record import Plan
-
-
-def _maps_fit(plan: Plan, stage: Project | Finish) -> bool:
-    return is_narrow(plan, stage) and stage.packed.options.dtype.itemsize == 2
 
 
 def _gradients_fit(plan: Plan, stage: FinishBackward | ProjectBackward) -> bool:
@@ -42,13 +36,8 @@ def _stores_gate(packed: Packed, dtype: torch.dtype) -> bool:
 
 
 HOPPER = Variants(
-    project=[(_maps_fit, project.launch), (always, project_streamed.launch)],
-    finish=[
-        (lambda plan, stage: stage.gates is not None, finish_wide.launch),
-        (_maps_fit, finish.launch),
-        # x and t take turns in the same buffers.
-        (lambda plan, stage: stage.x.dtype == stage.t.dtype, finish_streamed.launch),
-    ],
+    project=[(always, project.launch)],
+    finish=[(lambda plan, stage: stage.gates is not None, finish_wide.launch), (always, finish.launch)],
     finish_backward=[
         (_gradients_fit, finish_backward.launch),
         (_is_256_wide, finish_backward_streamed.launch),
