@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from support.descriptors import unset_descriptors
 from support.targets import TARGETS
 
 import trinorm
@@ -74,6 +75,12 @@ def test_kernels_compile_and_fit(release, arch):
     optional = RESIDENT if arch in ("sm_120", "gfx942") else set()
     assert {launch["kernel"] for launch in launches} | optional == expected, "some kernel is in no case of the registry"
     assert arch != "sm_90" or any(launch["hints"]["found"] for launch in launches if "hints" in launch)
+
+
+@pytest.mark.parametrize(("descriptor", "unset"), [("UR4", []), ("UR8", ["20"]), ("URZ", ["20"])])
+def test_products_through_unset_descriptors_are_found(descriptor, unset):
+    code = ["UMOV UR6, 0x40", "UMOV UR7, 0x1", f"HGMMA.64x64x16.F32 R24, R4, gdesc[{descriptor}], R24", "EXIT"]
+    assert unset_descriptors("".join(f"/*{16 * at:04x}*/ {line} ;\n" for at, line in enumerate(code))) == unset
 
 
 def entry_points():

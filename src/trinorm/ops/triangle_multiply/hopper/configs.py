@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trinorm.blocks.hopper.launching import BLOCK_BYTES, TWO_WARPGROUPS
+from trinorm.blocks.hopper.launching import TWO_WARPGROUPS
 from trinorm.blocks.hopper.product import stays_in_l2
 from trinorm.blocks.hopper.scale import scale_form
 from trinorm.blocks.triton.tiles import named_strides
@@ -16,7 +16,6 @@ from trinorm.ops.triangle_multiply.stages import Finish
 from trinorm.ops.triangle_multiply.sums import Parts, add_up, length_of, split
 from trinorm.runtime.arithmetic import operand_dtype
 from trinorm.runtime.backend import triton_version
-from trinorm.runtime.device import DeviceFacts
 from trinorm.runtime.gluon import Blocks, Constants
 from trinorm.runtime.plan.record import Plan, Tensors
 from trinorm.runtime.sizes import ceil_div
@@ -79,12 +78,6 @@ def operand_size(key: Key) -> int:
 
 def streams_weights(key: Key) -> bool:
     return max(key.width, key.hidden) * operand_size(key) > 128
-
-
-def finish_fits(key: Key, config: FinishConfig, weights: int, tile: int, facts: DeviceFacts) -> bool:
-    """With this many blocks of weights, and of a tile's inputs."""
-    worker = tile + config.staging * block_size(key.out_dtype)
-    return config.blocks * (weights + config.workers * worker) <= facts.shared_memory // BLOCK_BYTES
 
 
 def packed_constants(packed: Packed) -> dict[str, Any]:

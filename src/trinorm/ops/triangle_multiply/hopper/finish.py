@@ -189,8 +189,6 @@ def finish_worker(arguments, WORKER: gl.constexpr, S: gl.constexpr):
         place, ticket = following, tile if S.slots else queue.take()
         ts.wait()
         u, ts = read_normalized_tile(ts, NormOut, epsilons[1], T.dtype, PRODUCT), ts.next()
-        if S.x_tiles == 2:
-            tma_store_wait(0)
         tile = queue.redeem(ticket)
         following = locate(tile, Y.shape[1], tiles_per_row)
         ts.request(following, queue.has(tile))
@@ -198,6 +196,7 @@ def finish_worker(arguments, WORKER: gl.constexpr, S: gl.constexpr):
             discard(Spent, T, place, S)
         xs.wait()
         if S.x_tiles == 2:
+            tma_store_wait(0)
             xs.swapped().request(following, queue.has(tile))
         else:
             prefetch_pairs(Pairs, X, following, S.x_blocks)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from trinorm.blocks.hopper.launching import pair_blocks
+from trinorm.blocks.hopper.launching import BLOCK_BYTES, pair_blocks
 from trinorm.blocks.hopper.layouts import BLOCK, new_buffers
 from trinorm.blocks.hopper.linear import start_linear, to_operand, with_bias
 from trinorm.blocks.hopper.loader import load_matrix, open_loader
@@ -12,11 +12,12 @@ from trinorm.blocks.hopper.scale import load_scale
 from trinorm.blocks.hopper.scheduler import TileQueue, locate, new_boards, run_workers, wait_for_earlier_kernels
 from trinorm.blocks.hopper.staging import open_staging
 from trinorm.blocks.hopper.tiles import load_block, rows_inside
+from trinorm.blocks.triton.tiles import named_strides
 from trinorm.ops.triangle_multiply.hopper.configs import (
     FinishConfig,
     FinishShape,
+    block_size,
     finish_constants,
-    finish_fits,
     finish_settings,
     operand_size,
     plane_blocks,
@@ -45,7 +46,8 @@ def candidates(key: Key, facts: DeviceFacts) -> list[FinishConfig]:
     if hidden > 4 or operand_size(key) > 1:
         return []
     tile = hidden + (hidden if key.gate_before else 1)
-    return [config for config in configs if finish_fits(key, config, width * hidden, tile, facts)]
+    room = facts.shared_memory // BLOCK_BYTES - width * hidden
+    return [each for each in configs if each.workers * (tile + each.staging * block_size(key.out_dtype)) <= room]
 
 
 TUNABLE = Tunable("triangle.finish_hopper", Key, candidates)
@@ -60,7 +62,7 @@ def launch(plan: Plan, stage: Finish) -> None:
         (min(plan.facts.sm_count * config.blocks, ceil_div(settings["tiles"], config.workers)),),
         *(plane_blocks(gates), x, plane_blocks(t), Blocks(packed.output, (64, 64)), packed.vectors, scale),
         pair_blocks(y),
-        **settings,
+        **settings | named_strides("x", x),
         S=WideFinishShape(
             **finish_constants(stage),
             gate_buffers=packed.hidden // 64 if packed.options.gate_before else 1,
