@@ -47,6 +47,7 @@ LATER_SPILLS = {
     "finish_backward_hopper_kernel": 432,
     "finish_backward_kernel": 320,
     "finish_backward_streamed_hopper_kernel": 256,
+    "finish_hopper_kernel": 176,
     "fused_kernel": 96,
     "project_backward_hopper_kernel": 176,
     "project_backward_streamed_hopper_kernel": 256,

@@ -80,9 +80,8 @@ def candidates(key: Key, facts: DeviceFacts) -> list[FinishConfig]:
     if streams_weights(key):
         config = FinishConfig(1, 2, 1)
         return [config] if not key.gate_before and _room_for_weights(key, config, facts) * size >= 8 else []
-    # Three workers keep up with an H200's memory, and two blocks start and end sooner.
-    three, two = FinishConfig(1, 3, 2), FinishConfig(2, 1, 2)
-    configs = [*((three, two) if key.large else (two, three)), FinishConfig(2, 1, 1), FinishConfig(1, 2, 2)]
+    # Blocks run one copy of the code, where three workers would overflow the instruction cache. Workers share weights.
+    configs = [FinishConfig(2, 1, 2), FinishConfig(3, 1, 2), FinishConfig(2, 1, 1), FinishConfig(1, 2, 2)]
     return [config for config in configs if _room_for_weights(key, config, facts) >= _all_weights(key)]
 
 
