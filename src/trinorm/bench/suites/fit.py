@@ -6,7 +6,7 @@ weights stay on the card, and the diffusion keeps all its layers, since each has
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -15,9 +15,9 @@ from torch import nn
 
 import trinorm
 from trinorm.bench.case import Case, Contest, Draw, Scale, Suite, WithShortRun, relative_error
-from trinorm.bench.report import Row
 from trinorm.bench.suites import openfold3, potentials, protenix
 from trinorm.bench.suites.boltz_model import FULL, TINY, random_model, randomized
+from trinorm.bench.suites.update_case import LOW_MEMORY
 from trinorm.bench.suites.whole_model import SEQUENCES, seeded
 
 _CPU = torch.device("cpu")
@@ -26,7 +26,6 @@ _BOLTZ = potentials.TOOL._replace(
 )
 TOOLS = {"Boltz-2": _BOLTZ, "OpenFold 3": openfold3.TOOL, "Protenix": protenix.TOOL}
 _STACKS = ("pairformer_module", "pairformer_stack", "msa_module")
-_OPTIONS: dict[str, Any] = {"trinorm": {}, "trinorm low": {"memory": "low"}, "unpatched": None}
 
 
 @contextlib.contextmanager
@@ -64,50 +63,49 @@ def predict(tool: str, model: Any, tokens: int, sequences: int = SEQUENCES) -> A
         return TOOLS[tool].predict(model, TOOLS[tool].features(tokens, sequences, Draw(device)), 2, 2, False)
 
 
-_model = functools.lru_cache(1)(shortened)
+@functools.lru_cache(1)
+def _boltz(device: torch.device, is_tiny: bool) -> tuple[Any, Any, Any]:
+    """The model, a short prediction, and its unpatched coordinates."""
+    model = shortened("Boltz-2", device, is_tiny)
+    short = partial(predict, "Boltz-2", model, *((8, 4) if is_tiny else (384, 256)))
+    return model, short, short()["coordinates"]
 
 
-def _contest(
-    tool: str, gigabytes: int, tokens: int, names: Sequence[str], is_tiny: bool, device: torch.device
-) -> Contest:
-    model, short = _model(tool, device, is_tiny), (8, 4) if is_tiny else (96, 256)
+def _contest(name: str, tokens: int, gigabytes: int, is_tiny: bool, device: torch.device) -> Contest:
+    model, short, expected = _boltz(device, is_tiny)
 
-    def run(options: Any, *size: int) -> Any:
-        """The model is on the card only meanwhile, so that its weights count in the peak."""
-        trinorm.unpatch(model.to(device))
-        if options is not None:
-            trinorm.patch(model, **options)
-        try:
-            with limited(gigabytes * 1e9, device):
-                return predict(tool, model, *size)["coordinates"]
-        finally:
-            model.cpu()
+    def whole() -> None:
+        with limited(gigabytes * 1e9, device):
+            short() if is_tiny else predict("Boltz-2", model, tokens)
 
-    def contender(options: Any) -> WithShortRun:
-        return WithShortRun(partial(run, options, *short), partial(run, options, *(short if is_tiny else [tokens])))
+    def contender() -> WithShortRun:
+        trinorm.unpatch(model)
+        if name != "unpatched":
+            trinorm.patch(model, memory="low" if name == LOW_MEMORY else None)
+        return WithShortRun(short, whole)
 
-    expected = run(None, *short)
-    contenders = {name: partial(contender, _OPTIONS[name]) for name in names}
-    return Contest(contenders, lambda y: {"coordinates": relative_error(y, expected)}, tolerance=0.1)
+    return Contest({name: contender}, lambda y: {"coordinates": relative_error(y["coordinates"], expected)}, 0.1)
 
 
-_BOTH = ("trinorm", "unpatched")
-# The tool, the limit in GB, the tokens and the contenders.
+# The contender, the tokens and the limit in GB. The larger ones are the most that were found to fit.
+_QUICK = [(name, tokens, 24) for tokens in (384, 1024) for name in ("trinorm", "unpatched")]
 _SIZES = {
-    "tiny": [("Boltz-2", 1, 8, _BOTH)],
-    "quick": [("Boltz-2", 24, 384, _BOTH), ("Boltz-2", 24, 1024, _BOTH)],
-    "full": [],
+    "tiny": [("trinorm", 8, 1)],
+    "quick": _QUICK,
+    "full": [
+        *_QUICK,
+        *(("trinorm", *each) for each in ((5000, 80), (3584, 40), (2688, 24))),
+        *(("unpatched", *each) for each in ((2944, 80), (2048, 40), (1536, 24))),
+    ],
 }
 
 
 def _cases(scale: Scale) -> Iterator[Case]:
-    for tool, limit, tokens, names in _SIZES[scale]:
-        build = partial(_contest, tool, limit, tokens, names, scale == "tiny")
-        yield Case(f"{tool}, {tokens} tokens in {limit} GB", build, clocks=())
+    for name, tokens, limit in _SIZES[scale]:
+        yield Case(
+            f"{tokens} tokens in {limit} GB, {name}", partial(_contest, name, tokens, limit, scale == "tiny"), clocks=()
+        )
 
 
-def _summary(rows: Sequence[Row]) -> list[str]:
-    return [f"With {SEQUENCES} sequences. A peak includes the weights and the features."]
-
-
-SUITE = Suite("Predictions under a limit on memory", _cases, _summary, plots=())
+_NOTE = f"With {SEQUENCES} sequences. A limit includes the weights' 2.03 GB, and a peak does not."
+SUITE = Suite("Boltz-2 under a limit on memory", _cases, lambda rows: [_NOTE], plots=())
