@@ -87,14 +87,15 @@ def _contest(name: str, tokens: int, gigabytes: int, is_tiny: bool, device: torc
     return Contest({name: contender}, lambda y: {"coordinates": relative_error(y["coordinates"], expected)}, 0.1)
 
 
-# The contender, the tokens and the limit in GB. The larger ones are the most that were found to fit.
+# The contender, the tokens and the limit in GB. The larger ones are near the most that fit.
 _QUICK = [(name, tokens, 24) for tokens in (384, 1024) for name in ("trinorm", "unpatched")]
 _SIZES = {
     "tiny": [("trinorm", 8, 1)],
     "quick": _QUICK,
     "full": [
         *_QUICK,
-        *(("trinorm", *each) for each in ((5000, 80), (3584, 40), (2688, 24))),
+        (LOW_MEMORY, 5000, 80),
+        *(("trinorm", *each) for each in ((3456, 40), (2560, 24))),
         *(("unpatched", *each) for each in ((2944, 80), (2048, 40), (1536, 24))),
     ],
 }

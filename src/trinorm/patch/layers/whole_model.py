@@ -1,6 +1,5 @@
 """A whole model's forward. In a prediction, its own operations between the switched modules run in blocks of rows."""
 
-import functools
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -99,7 +98,10 @@ class WholeModelRecipe(Recipe):
 
 
 def _part(module: nn.Module, path: str) -> Any:
-    return functools.reduce(lambda parent, name: getattr(parent, name, None), path.split("."), module)  # type: ignore[arg-type]
+    part: Any = module
+    for name in path.split("."):
+        part = getattr(part, name, None)
+    return part
 
 
 def _has_compiled_part(module: nn.Module) -> bool:
