@@ -128,10 +128,10 @@ class DenoiserRecipe(Recipe):
         if is_compiling or (run := under_way.sampling) is None:
             return _OUTSIDE
         given = self.signature.bind(args, kwargs)
-        if given and run.module is module and not is_transformed(args):
+        if given and run.served and not is_transformed(args):
             form = _form_of(given)
             # A call like an earlier one needs no walk over a thousand parts: the run's origin covers them.
-            for first in [call for known, call in run.served if known == form]:
+            for first in [call for known, call in run.served if call.module is module and known == form]:
                 if y := self._later_step(run, given):
                     state.calls_of(module)[run.outcome] += 1
                     return self.model.finish(module, given, *(each.to(first.manner.dtype) for each in y))
