@@ -15,7 +15,7 @@ def test_boltz_example(capsys):
     pytest.importorskip("boltz")
     runpy.run_path(str(EXAMPLES / "patch_boltz.py"))
     *_, counts, difference = capsys.readouterr().out.splitlines()
-    assert counts == "12 switched, 0 skipped"
+    assert counts == "13 switched, 0 skipped"
     assert float(difference.split()[-1]) < 2e-2
 
 
@@ -30,7 +30,7 @@ def test_transformers_example(capsys):
     assert text.startswith("The capital of France is Paris")
 
 
-@pytest.mark.parametrize("suite, package", [("models", "transformers"), ("layer", "boltz")])
+@pytest.mark.parametrize("suite, package", [("models", "transformers"), ("layer", "boltz"), ("pairformer", "boltz")])
 def test_the_suites_pass_their_own_checks(suite, package, device):
     pytest.importorskip(package)
     rows = [measure(case, device) for case in load_suite(suite).cases("tiny")]

@@ -122,11 +122,18 @@ def transpose(stack):
     weight.data = weight.data.T
 
 
+def add_bias(stack):
+    last = stack.layers[1].transition_z.fc3
+    last.bias = torch.nn.Parameter(9 * last.weight.data[:, 0])
+
+
 CHANGES = {
     "hooked": hook("layers.1"),
     "hooked or": hook("layers.1.tri_att_end.mha.linear_o"),
     "layers differ": lambda stack: setattr(stack.layers[1].transition_z.norm, "eps", 0.5),
     "differ": transpose,
+    "replaced": lambda stack: setattr(stack.layers[1].transition_z, "silu", torch.nn.Tanh()),
+    "new bias": add_bias,
     "other children": lambda stack: stack.layers.append(stack.layers[0]),
 }
 
@@ -137,8 +144,10 @@ def test_a_change_to_a_later_layer_is_seen(reason, stack, attempts, z, mask):
     seeded(patched, arguments, z, mask)
     for each in (patched, module):
         CHANGES[reason](each)
-    assert_same(*(seeded(each, arguments, z, mask) for each in (patched, module)), 5e-4)
-    assert reason in str(report.fell_back[""])
+    for _ in range(2):
+        assert_same(*(seeded(each, arguments, z, mask) for each in (patched, module)), 5e-4)
+    # Only the call that finds the change starts on the earlier layers.
+    assert reason in str(report.fell_back[""]) and len(attempts) <= 2
 
 
 def skipping(self, z, pair_mask):
@@ -158,7 +167,13 @@ def returning_the_first(self, z, pair_mask):
     return z
 
 
-@pytest.mark.parametrize("forward", [skipping, halving, forking, returning_the_first])
+def asking(self, z, pair_mask):
+    for layer in self.layers:
+        z = z if getattr(layer, "dropout", 0) else layer(z, pair_mask)
+    return z
+
+
+@pytest.mark.parametrize("forward", [asking, skipping, halving, forking, returning_the_first])
 def test_any_other_loop_keeps_its_own_forward(forward, stack, attempts, z, mask, monkeypatch):
     monkeypatch.setattr(type(boltz_pairs()[0]), "forward", forward)
     patched, module, arguments, report = stack(boltz_pairs)
@@ -183,14 +198,18 @@ def test_real_sizes_in_a_graph_and_no_more_memory_than_layer_by_layer(options, d
 
     module = pairformer.random_stack(device, 3)
     patched, report = with_patched_copy(module, **options)
-    inputs, peaks = pairformer.random_inputs(module, 300, device), []
+    inputs, peaks, states = pairformer.random_inputs(module, 300, device), [], []
     exact = dict(enumerate(pairformer.predicted(module, inputs, autocast=False)))
     for training in (False, False, True, True):
         patched.training = training
         torch.cuda.reset_peak_memory_stats()
-        assert_same(dict(enumerate(pairformer.predicted(patched, inputs))), exact, 5e-3)
+        results = pairformer.predicted(patched, inputs)
         peaks.append(torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated())
+        assert_same(dict(enumerate(results)), exact, 5e-3)
+        del results
+        states.append(torch.cuda.default_generators[0].get_offset())
     assert report.fused[""] == 2 and peaks[1] <= peaks[3]
+    assert states[1] - states[0] == states[3] - states[2] > 0
 
 
 @pytest.fixture

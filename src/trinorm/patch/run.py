@@ -83,9 +83,9 @@ def run(recipe: Recipe, module: Any, args: tuple[Any, ...], kwargs: dict[str, An
 
     call = Call(module, given, weights, manner, needs_gradient)
     call.guards = guards
-    if instead:
-        return instead(call)
     try:
+        if instead:
+            return instead(call)
         result = recipe.compute(call)
     except Unserved as unserved:
         return Declined(str(unserved))

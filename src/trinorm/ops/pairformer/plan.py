@@ -10,6 +10,7 @@ from torch import Tensor
 from trinorm.blocks.pairs import batched
 from trinorm.blocks.rows.norm import Norm, normalize
 from trinorm.blocks.rows.operands import new_operand
+from trinorm.blocks.rows.pair_bias import pair_bias
 from trinorm.blocks.rows.project import joined, project_into, project_swiglu
 from trinorm.blocks.rows.rows import Rows
 from trinorm.blocks.triton.pack import Piece, pack, packing_together
@@ -17,7 +18,6 @@ from trinorm.ops.pair_bias_attention.plan import as_rows, attend_to_all, attende
 from trinorm.ops.pair_bias_attention.weights import AttentionWeights
 from trinorm.ops.pairformer.parts import PAIR_PARTS, Options, part_call
 from trinorm.ops.portable import require_kernels
-from trinorm.ops.triangle_attention.stages import project_bias
 from trinorm.runtime.plan.record import Plan, Tensors
 
 
@@ -41,13 +41,25 @@ def forward(plan: Plan, given: Tensors, results: Tensors, options: Options) -> N
 def _attention(plan: Plan, given: Tensors, options: Any, result: Tensor) -> None:
     x, weights = given["x"], AttentionWeights.among(given)
     plan.require(weights.pair_norm_weight is not None and weights.pair_weight is not None, "it projects normed pairs")
-    of_pairs = dict(zip(("norm_weight", "norm_bias", "pair_weight"), weights[-3:], strict=True))
-    bias = project_bias(plan, batched(plan, given["pair"]), of_pairs, options.eps, options.arithmetic)
+    bias = _pair_bias(plan, batched(plan, given["pair"]), weights, options)
     leading, bias = x.shape[:-2], bias.view(*x.shape[:-2], *bias.shape[1:])
     core = functools.partial(attend_to_all, plan, leading, given["mask"], bias, options.heads, options.arithmetic)
     rows, normalized = _normalized(plan, given, options)
     values = attended(rows, weights._replace(query_bias=_packed(rows, weights.query_bias)), core, normalized)
     project_into(rows, values, joined(rows, [weights.out_weight]), result, x)
+
+
+def _pair_bias(plan: Plan, z: Tensor, weights: Any, options: Any) -> Tensor:
+    (heads, width), eps, arithmetic = weights.pair_weight.shape, options.eps, options.arithmetic
+    norm, weight = plan.new((2, width), torch.float32), plan.new((heads, width), torch.float32)
+    pieces = [Piece(weights.pair_norm_weight, norm[0]), Piece(weights.pair_norm_bias, norm[1])]
+    pack(plan, [*pieces, Piece(weights.pair_weight, weight)], arithmetic)
+    if plan.backend == "hopper" and width in (64, 128) and heads <= 16:
+        # Older Tritons have no Gluon.
+        from trinorm.ops.pairformer.hopper.pair_bias import pair_bias as on_hopper
+
+        return on_hopper(plan, z, norm, weight, eps, arithmetic)
+    return pair_bias(plan, z, Norm(norm[0], norm[1], eps), weight, arithmetic)
 
 
 def _transition(plan: Plan, given: Tensors, options: Any, result: Tensor) -> None:

@@ -1,6 +1,5 @@
 """The weights, as the kernels read them."""
 
-import collections
 from typing import NamedTuple
 
 import torch
@@ -31,16 +30,13 @@ class Packed(NamedTuple):
 
     @property
     def hidden(self) -> int:
-        return int(self.spans["query"].stop) if "query" in self.spans else 0
+        return int(self.spans["query"].stop)
 
 
 def pack_weights(plan: Plan, given: Tensors, options: Options) -> Packed:
-    """For the bias alone, `given` may have only the norm and `pair_weight`."""
-    given = collections.defaultdict(lambda: None, given)
-    hidden, width = 0 if given["query_weight"] is None else len(given["query_weight"]), len(given["norm_weight"])
+    hidden, width = given["query_weight"].shape
     padded, dtype = max(32, next_power_of_two(width)), operand_dtype(options.arithmetic)
-    names = ("query", "key", "value", "gate") if hidden else ()
-    spans = {name: slice(at * hidden, (at + 1) * hidden) for at, name in enumerate(names)}
+    spans = {name: slice(at * hidden, (at + 1) * hidden) for at, name in enumerate(("query", "key", "value", "gate"))}
     if given["pair_weight"] is not None:
         spans["pair"] = slice(4 * hidden, 4 * hidden + options.heads)
     rows = round_up(4 * hidden + options.heads, 32) + SLACK
@@ -48,8 +44,7 @@ def pack_weights(plan: Plan, given: Tensors, options: Options) -> Packed:
     maps, out = matrices.split([rows, hidden + SLACK])
     norm, out_bias, counter, map_biases = vectors.split([2 * padded, padded, padded, rows])
     pieces = [Piece(given["norm_weight"], norm[:padded]), Piece(given["norm_bias"], norm[padded:])]
-    pieces += [Piece(given["out_weight"].T, out), Piece(given["out_bias"], out_bias)] if hidden else []
-    pieces += [Piece(None, counter)]
+    pieces += [Piece(given["out_weight"].T, out), Piece(given["out_bias"], out_bias), Piece(None, counter)]
     has_biases = any(given[f"{name}_bias"] is not None for name in spans)
     for name, span in spans.items():
         target = slice(span.start, None) if name == list(spans)[-1] else span

@@ -1,7 +1,7 @@
 """A stack of Pairformer layers, in inference. One plan and one CUDA graph serve all its layers, on one copy of `z`.
 
 With a 16-bit `precision`, that copy is in fp16. An overflow never leaves a residual sum again, so the last layer's
-result shows it, and the stack then runs anew in the model's dtype. A capture cannot wait for that, and gets bf16.
+result shows it, and the stack then runs anew in the model's dtype. A capture cannot wait for that, and keeps fp32.
 """
 
 import contextlib
@@ -15,27 +15,24 @@ import torch
 from torch import Tensor, nn
 
 from trinorm.ops.pairformer.api import PAIRFORMER
-from trinorm.ops.pairformer.parts import ROLES
 from trinorm.patch import state
-from trinorm.patch.call import Call, Declined, Inputs, Manner
+from trinorm.patch.call import Call, Declined, Inputs, Manner, Unserved
 from trinorm.patch.layers.pair_block import Steps
 from trinorm.patch.layers.stack_layer import StackLayer, StackLayerRecipe, recipe_of_layer, single_dtype
+from trinorm.patch.layers.survey import UNLIKE, Survey, survey
 from trinorm.patch.proof.chain import layers_form
 from trinorm.patch.proof.form import Form
-from trinorm.patch.proof.guards import ABSENT, Guards, Proof
+from trinorm.patch.proof.guards import Guards, Proof
 from trinorm.patch.proof.prove import prove
 from trinorm.patch.proof.reads import Reads
 from trinorm.patch.proof.terms import Terms
-from trinorm.patch.proof.twin import parts_of
 from trinorm.patch.proof.unfit import Unfit
 from trinorm.patch.recipe import Examiner, Recipe, Recogniser
 from trinorm.patch.spare import is_given_away
 from trinorm.runtime.arithmetic import autocast_on
-from trinorm.runtime.plan.cache import describe
+from trinorm.runtime.plan.capture import rival_thread
 from trinorm.runtime.stacks import in_turn
 from trinorm.runtime.torch.tracing import is_capturing, is_traced
-
-_UNLIKE = Declined("its layers differ")
 
 
 class PairStack(NamedTuple):
@@ -65,6 +62,10 @@ class StackRecipe(Recipe):
     def description(self) -> str:
         return f"pair stack, {self.layer.block.name}"
 
+    @property
+    def _container(self) -> str:
+        return self.paths[0].partition(".")[0]
+
     def claim(self) -> Any:
         return self.layer.claim()
 
@@ -77,14 +78,10 @@ class StackRecipe(Recipe):
     def shortcut(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], is_compiling: bool) -> Any:
         return self.signature.function(module, *args, **kwargs) if runs_singly(module) else None
 
-    def draw_only(self, call: Call) -> None:
-        """Use up the random numbers of a call whose result nobody needs."""
-        for _ in self.paths:
-            self.layer.layer.draw(Steps(self.layer, call), call.given["z"])
-
     def own_proof(self, module: nn.Module, form: Form, may_compute: Callable[[bool], bool]) -> Proof:  # type: ignore[override]
-        """The first layer's proof holds for each other one that has the same of all that it read."""
-        parts, reads, first = parts_of(module), Reads(needs_gradient=False), module.get_submodule(self.paths[0])
+        """Of its loop, and of its first layer. Each call's survey shows that the others are like that one."""
+        reads, first = Reads(needs_gradient=False), module.get_submodule(self.paths[0])
+        parts = {"": vars(module), self._container: vars(module._modules[self._container])}
         carried = self.layer.results("z", "s")  # type: ignore[arg-type]
         try:
             called = layers_form(self, module, form, reads, self.layer.signature, self.paths, carried)
@@ -95,83 +92,84 @@ class StackRecipe(Recipe):
         inner, verdict = prove(self.layer, first, called, may_compute)
         # Later layers get the first one's dtypes.
         if isinstance(verdict, Manner) and (later := _with_dtypes(called, verdict)) != called:
-            verdict = verdict if prove(self.layer, first, later, may_compute).verdict == verdict else _UNLIKE
+            verdict = verdict if prove(self.layer, first, later, may_compute).verdict == verdict else UNLIKE
 
-        def in_every_layer(names: Sequence[tuple[str, str]]) -> tuple[tuple[str, str], ...]:
-            return tuple((f"{layer}.{path}".rstrip("."), name) for layer in self.paths for path, name in names)
+        def of_first(names: Sequence[tuple[str, str]]) -> tuple[tuple[str, str], ...]:
+            return tuple((f"{self.paths[0]}.{path}".rstrip("."), name) for path, name in names)
 
-        attributes, values = in_every_layer(inner.attributes), inner.attribute_values * len(self.paths)
-        if (found := [parts[path].get(name, ABSENT) for path, name in attributes]) != values:
-            values, verdict = found, _UNLIKE
-        own = attributes, inner.readers, values, inner.read_values, in_every_layer(inner.unregistered)
-        return Proof(Guards(*map(operator.add, reads.guards(parts), own)), verdict)
+        own = inner._replace(attributes=of_first(inner.attributes), unregistered=of_first(inner.unregistered))
+        guards = _StackGuards(*map(operator.add, reads.guards(parts), own))
+        guards.of_layer = inner._replace(readers=(), read_values=[])
+        return Proof(guards, verdict)
 
     def compute(self, call: Call) -> Any:
-        weights, options, dtype = self._weights(call), self._options(call.module), call.manner.dtype
-        if weights is None or options is None:
-            return _UNLIKE
+        surveyed, dtype = self._survey(call), call.manner.dtype
         spent = (*self.layer.layer.spent(call.given), *["z"] * is_given_away(call.module, call.given["z"]))
-        through_layers = functools.partial(self._through_layers, call, weights, options, spent)
+        through_layers = functools.partial(self._through_layers, call, surveyed, spent)
         # Beside pairs that it may overwrite, a narrow copy would take more memory.
-        if options["precision"] not in ("bfloat16", "float16") or dtype != torch.float32 or spent:
-            return self.layer.results(*through_layers(dtype))
-        can_wait = not is_capturing()
-        z, s = through_layers(torch.float16 if can_wait else torch.bfloat16)
-        if can_wait and not z.sum(dtype=torch.float32).isfinite():
+        is_narrow = surveyed.options["precision"] in ("bfloat16", "float16") and dtype == torch.float32 and not spent
+        z, s = through_layers(torch.float16 if is_narrow and can_wait() else dtype)
+        self._draw(call)
+        if z.dtype != dtype and has_overflowed(z):
             del z
-            z, s = through_layers(dtype, draws=False)
+            z, s = through_layers(dtype)
         return self.layer.results(z.to(dtype), s)
 
-    def _weights(self, call: Call) -> list[list[Tensor]] | None:
-        """Each layer's, in the operation's order, if all are laid out alike."""
-        groups, count = list(call.weights.values()), len(self.layer.paths)
-        first = zip(self.layer.sources, groups, strict=False)
-        roles = [[role for role in ROLES[part] if role in own] for part, own in first]
-        if list(map(len, groups)) != list(map(len, roles)) * len(self.paths):
-            return None
-        getters = [operator.itemgetter(*each) for each in roles]
-        weights = [
-            [weight for get, own in zip(getters, groups[at : at + count], strict=True) for weight in get(own)]
-            for at in range(0, len(groups), count)
-        ]
-        layouts = list(map(describe, weights))
-        return weights if layouts[1:] == layouts[:-1] else None
+    def draw_only(self, call: Call) -> None:
+        """Use up the random numbers of a call whose result nobody needs."""
+        list(self._survey(call).weights())
+        self._draw(call)
 
-    def _options(self, module: nn.Module) -> dict[str, str | None] | None:
-        """Those of its layers' parts, if they have one precision."""
-        options = [state.options_of(functools.reduce(_child, names, module)) for names in self._parts]
-        precision, *others = {each.get("precision") for each in options}
-        is_low = any(each.get("memory") == "low" for each in options)
-        return None if others else {"precision": precision, "memory": "low" if is_low else None}
+    def _survey(self, call: Call) -> Survey:
+        layers = call.module._modules[self._container]
+        for part in layers.modules() if state.CHECK in vars(call.module) else ():
+            if failed := getattr(vars(part).get(state.CHECK), "declined", None):
+                raise Unserved(failed.reason)
+        return survey(layers, self.layer, call.guards.of_layer, call.given["z"].device)
 
-    @functools.cached_property
-    def _parts(self) -> list[list[str]]:
-        return [f"{layer}.{part}".split(".") for layer in self.paths for part in self.layer.paths]
+    def _draw(self, call: Call) -> None:
+        """Nothing reads the numbers, so on a GPU the generator skips those of all layers but one."""
+        z, count = call.given["z"], len(self.paths)
+        if z.is_cuda and not is_capturing() and rival_thread() is None:
+            start = (generator := torch.cuda.default_generators[z.device.index]).get_offset()
+            self.layer.layer.draw(Steps(self.layer, call), z)
+            generator.set_offset(start + count * (generator.get_offset() - start))
+        else:
+            for _ in range(count):
+                self.layer.layer.draw(Steps(self.layer, call), z)
 
     def _through_layers(
-        self, call: Call, weights: Any, options: Inputs, spent: Sequence[str], dtype: torch.dtype, draws: bool = True
+        self, call: Call, surveyed: Survey, spent: Sequence[str], dtype: torch.dtype
     ) -> tuple[Tensor, Tensor | None]:
         layer, given = self.layer, call.given
+        # Once an input has been overwritten, the call can no longer be declined.
+        weights = list(surveyed.weights()) if spent else surveyed.weights()
         z = _to_work_on(given["z"], dtype, "z" in spent)
         s = _to_work_on(given["s"], single_dtype(call.manner), "s" in spent) if layer.single else None
-        inputs = layer.inputs(given, z, s, dict(zip(layer.sources, call.weights.values(), strict=False)))
-        settled = PAIRFORMER.check(inputs, autocast_on(z), *layer.arguments(**options))
+        inputs = layer.inputs(given, z, s, call.weights)
+        settled = PAIRFORMER.check(inputs, autocast_on(z), *layer.arguments(**surveyed.options))
         with contextlib.closing(_prepared(call, inputs, settled)) as step:
             torch.autograd.graph.increment_version([z] if s is None else [z, s])
             for own in weights:
-                if draws:
-                    layer.layer.draw(Steps(layer, call), z)
                 step(own)
         return z, given.get("s") if s is None else s
+
+
+class _StackGuards(Guards):
+    of_layer: Guards  # what each layer must have, with paths from there
+
+
+def can_wait() -> bool:
+    return not is_capturing()
+
+
+def has_overflowed(z: Tensor) -> bool:
+    return not z.sum(dtype=torch.float32).isfinite()
 
 
 def runs_singly(module: nn.Module) -> bool:
     """Whether a call is one for the layers themselves, which is no news for the report."""
     return module.training or torch.is_grad_enabled() or is_traced()
-
-
-def _child(module: Any, name: str) -> Any:
-    return module._modules[name]
 
 
 def _on_meta(form: Form) -> Inputs:
@@ -210,22 +208,11 @@ def _candidates(stack: PairStack, module: Any, judge: Examiner) -> Iterator[Stac
         recipe_of_layer(stack.layer, layers[0], judge),
         [f"{stack.layers}.{name}" for name in layers._modules],
     )
-    parts = (*layer.paths, stack.layer.within)
-
-    def likeness(each: nn.Module) -> Any:
-        return state.configuration(each), [id(judge.verdict(each.get_submodule(path))) for path in parts]
-
-    if any(likeness(each) != likeness(layers[0]) for each in layers):
-        raise Unfit(_UNLIKE.reason)
-    switched = {f"{path}.{part}".rstrip(".") for path in paths for part in parts}
+    switched = {f"{paths[0]}.{part}".rstrip(".") for part in (*layer.paths, stack.layer.within)}
     yield StackRecipe(
         signature=judge.signature(module, len(stack.layer.block.inputs)),
-        outline=judge.outline(module, switched=switched),
-        sources={
-            f"{path}.{part}": tuple(each.under(path) for each in own)
-            for path in paths
-            for part, own in layer.sources.items()
-        },
+        outline=judge.outline(module, called=set(paths[1:]), switched=switched),
+        sources={part: tuple(each.under(paths[0]) for each in own) for part, own in layer.sources.items()},
         layer=layer,
         paths=tuple(paths),
     )

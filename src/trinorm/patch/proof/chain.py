@@ -35,6 +35,9 @@ def layers_form(
         twin = twin_of(module, lambda each: torch.empty_like(each, device="meta"), stack.outline.stand_ins, paths)
         with watch.over(tensors_in(given)):
             result = call_own(twin, stack.signature, given | dict.fromkeys(stack.signature.chunks))
+    asked = reads.guards({path: {} for path in paths})
+    if asked.attributes:
+        raise Unfit(f"its forward asks a layer for its {asked.attributes[0][1]}")
     if watch.steps or watch.paths != list(paths) or _marks(result) != _marks(watch.results()):
         raise Unfit("its forward does more than call its layers in turn")
     return form._replace(arguments={name: arguments.get(name, watch.expected[name]) for name in layer.defaults})

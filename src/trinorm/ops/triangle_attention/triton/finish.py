@@ -16,6 +16,7 @@ from trinorm.ops.triangle_attention.triton.tiles import (
     Key,
     apply_map,
     fitting,
+    for_tf32,
     normalized,
     pair_number,
     pairs_at,
@@ -28,7 +29,7 @@ from trinorm.tuning.tunable import Tunable
 
 def candidates(key: Key, facts: DeviceFacts) -> list[Config]:
     configs = [Config(64, 128, 4, 1), Config(64, 64, 4, 2), Config(128, 64, 8, 2), Config(64, 64, 8, 2)]
-    return fitting(configs, key, facts, tiles=1, maps=2)
+    return for_tf32(Config(128, 64, 8, 1), key, facts) + fitting(configs, key, facts, tiles=1, maps=2)
 
 
 TUNABLE = Tunable("triangle_attention.finish", Key, candidates)

@@ -13,6 +13,7 @@ from trinorm.ops.triangle_attention.triton.tiles import (
     Key,
     apply_map,
     fitting,
+    for_tf32,
     normalized,
     pair_number,
     tiled,
@@ -24,7 +25,7 @@ from trinorm.tuning.tunable import Tunable
 
 def candidates(key: Key, facts: DeviceFacts) -> list[Config]:
     configs = [Config(64, 32, 4, 3), Config(64, 128, 4, 1), Config(64, 64, 4, 2), Config(64, 64, 8, 2)]
-    return fitting(configs, key, facts, tiles=1, maps=1)
+    return for_tf32(Config(64, 32, 4, 3), key, facts) + fitting(configs, key, facts, tiles=1, maps=1)
 
 
 TUNABLE = Tunable("triangle_attention.project", Key, candidates)

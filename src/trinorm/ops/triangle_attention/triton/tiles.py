@@ -34,6 +34,11 @@ class Config:
     stages: int
 
 
+def for_tf32(config: Config, key: Key, facts: DeviceFacts) -> list[Config]:
+    """It fills more registers than `fitting` allows, and on Hopper is still a third quicker than any that does not."""
+    return [config] if (key, facts.capability) == (Key("tf32", 128), 90) else []
+
+
 def fitting(configs: list[Config], key: Key, facts: DeviceFacts, *, tiles: int, maps: int) -> list[Config]:
     """Those with room for this many tiles of pairs, and for a pipeline of this many maps. Else one that is smaller."""
     # Three TF32 products keep both parts of each operand.
