@@ -31,7 +31,7 @@ def _check(
         arguments.check_device("s", s, z)
     dtype = autocast or z.dtype
     single = torch.promote_types(dtype, torch.float32) if single_in_fp32 else dtype
-    arithmetics = (choose_arithmetic(each, precision) for each in (dtype, single))
+    arithmetics = choose_arithmetic(dtype, precision), choose_arithmetic(single, precision)
     options = Options(float(eps), bool(transpose_bias), single_heads, *arithmetics, memory == "low")
     for part in PAIR_PARTS if s is None else PARTS:
         part_call(part, inputs, options, z, s)

@@ -54,7 +54,8 @@ class StackLayerRecipe(BlockRecipe):
         return super().claim(), self.layer[2:6], [each.claim() for each in self.single]
 
     def inputs(self, given: Inputs, z: Tensor, s: Any, weights: Mapping[str, Mapping[str, Tensor]]) -> dict[str, Any]:
-        named = {f"{part}_{role}": each for part, own in weights.items() for role, each in own.items()}
+        named: dict[str, Any] = {}
+        named |= {f"{part}_{role}": each for part, own in weights.items() for role, each in own.items()}
         if unknown := named.keys() - {*WEIGHTS}:
             raise Unfit(f"it has a {min(unknown)}, and the kernels have none")
         named |= {"z": z, "s": s} | {f"{part}_mask": mask for part, mask in self.layer.masks(given).items()}
@@ -71,7 +72,8 @@ class StackLayerRecipe(BlockRecipe):
         z, s = call.given["z"].to(call.manner.dtype), call.given["s"] if self.single else None
         s = None if s is None else s.to(z.dtype if z.dtype == torch.float64 else single_dtype(call.manner))
         self.layer.draw(Steps(self, call), z)
-        inputs, made = self.inputs(call.given, z, s, call.weights), []
+        inputs = self.inputs(call.given, z, s, call.weights)
+        made: list[Tensor] = []
 
         def layer(z: Tensor) -> Tensor:
             made.extend(tie(PAIRFORMER)([z, *list(inputs.values())[1:]], self.arguments()))
@@ -125,7 +127,7 @@ def recipe_of_layer(layer: StackLayer, module: Any, judge: Examiner) -> StackLay
     for norm in layer.single[2:]:
         sources["single_attention"] += (Source(norm, "weight", "bias", ("norm",)),)
     outline, forward = judge.outline(module, switched=(*paths, layer.within)), signature.function
-    stand_ins = {**outline.stand_ins, f"{forward.__module__}.{forward.__qualname__}": _on_copies}
+    stand_ins: Any = {**outline.stand_ins, f"{forward.__module__}.{forward.__qualname__}": _on_copies}
     return StackLayerRecipe(
         signature=signature,
         outline=outline._replace(stand_ins=stand_ins),

@@ -121,7 +121,8 @@ def _forms(tensors: list[Tensor]) -> list[list[Any]]:
 
 def _arrangement(recipe: StackLayerRecipe, used: list[tuple[str, str]]) -> tuple[list[tuple[int, int]], Any]:
     """Which of the tensors `used` are split into how many, and a function that orders them and their pieces."""
-    splits, places = [], {}
+    splits: list[tuple[int, int]] = []
+    places: dict[tuple[str, str], int] = {}
     for part, sources in recipe.sources.items():
         for (path, *names, roles), kind in product(sources, ("weight", "bias")):
             if name := names[kind == "bias"]:

@@ -1,6 +1,7 @@
 """The last stage on Hopper: the gate, the output projection, the update's scale and the residual sum."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
@@ -32,7 +33,7 @@ class Ending(Widths):
 def finish(plan: Plan, x: Tensor, attended: Tensor, scale: Tensor | None, packed: Packed, y: Tensor) -> None:
     """`y` may be `x`."""
     grid, settings = tiled(plan, x, packed.options.eps)
-    forms = {"has_out_bias": packed.out_bias is not None, "scale_form": scale_form(scale)}
+    forms: dict[str, Any] = {"has_out_bias": packed.out_bias is not None, "scale_form": scale_form(scale)}
     plan.launch(
         attention_finish_hopper_kernel,
         grid,

@@ -106,10 +106,8 @@ class TemplatesRecipe(Recipe):
         features = [feats[name] for name in (*_FEATURES, "template_restype") if name in feats]
         if any(type(each) is not Tensor or each.shape[:3] != (len(z), 1, z.shape[1]) for each in features):
             return NOT_PLAIN
-        weights, features = (
-            torch.cat([it.flatten() for it in own]) for own in (module.parameters(), [mask, *features])
-        )
-        sizes = torch.stack([torch.linalg.vector_norm(each, torch.inf).float() for each in (weights, z, features)])
+        weights, others = (torch.cat([it.flatten() for it in own]) for own in (module.parameters(), [mask, *features]))
+        sizes = torch.stack([torch.linalg.vector_norm(each, torch.inf).float() for each in (weights, z, others)])
         is_small = all(map(float.__le__, sizes.tolist(), (_LARGEST_WEIGHT, _LARGEST_PAIR, _LARGEST_FEATURE)))
         if not is_small or torch.float16 in (autocast_on(z), z.dtype):
             return Declined("its values are so large that its sums might overflow")
