@@ -150,6 +150,15 @@ def test_a_change_to_a_later_layer_is_seen(reason, stack, attempts, z, mask):
     assert reason in str(report.fell_back[""]) and len(attempts) <= 2
 
 
+@pytest.mark.parametrize("path", ["layers.0", "layers.0.transition_z"])
+def test_a_class_that_gets_another_forward_is_seen(path, stack, z, mask, monkeypatch):
+    patched, module, arguments, _ = stack(boltz_pairs)
+    seeded(patched, arguments, z, mask)
+    own = (cls := type(module.get_submodule(path))).forward
+    monkeypatch.setattr(cls, "forward", lambda *args, **kwargs: own(*args, **kwargs).clamp(max=1))
+    assert_same(*(seeded(each, arguments, z, mask) for each in (patched, module)), 5e-4)
+
+
 def skipping(self, z, pair_mask):
     return self.layers[0](z, pair_mask)
 

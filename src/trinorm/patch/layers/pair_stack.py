@@ -204,10 +204,8 @@ def _prepared(call: Call, inputs: Inputs, options: Any) -> Any:
 
 def _candidates(stack: PairStack, module: Any, judge: Examiner) -> Iterator[StackRecipe]:
     layers = module._modules[stack.layers]
-    layer, paths = (
-        recipe_of_layer(stack.layer, layers[0], judge),
-        [f"{stack.layers}.{name}" for name in layers._modules],
-    )
+    layer = recipe_of_layer(stack.layer, layers[0], judge)
+    paths = [f"{stack.layers}.{name}" for name in layers._modules]
     switched = {f"{paths[0]}.{part}".rstrip(".") for part in (*layer.paths, stack.layer.within)}
     yield StackRecipe(
         signature=judge.signature(module, len(stack.layer.block.inputs)),
