@@ -34,11 +34,13 @@ def factors_of(plan: Plan, mask: Tensor | None, m: Tensor, scale: float, options
     shape = (1, 1, 1) if mask is None else (batch, length, length)
     of_sum, of_bias = plan.new(shape, torch.float32), plan.new(shape, torch.float32) if options.divide_bias else None
     count = 1 if mask is None or mask.dtype == torch.bool else 3 if options.arithmetic == "ieee" else 2
+    # Triton's interpreter may get bf16 wrong, which must not cost it the calls in other dtypes.
+    dtype = torch.bfloat16 if plan.facts.is_gpu or options.arithmetic == "bfloat16" else torch.float32
     block = 32 if length <= _SHORT else _TILE
     plan.launch(
         count_kernel,
         (shape[0] * ceil_div(shape[1], block) ** 2,),
-        *(None if mask is None else _parts_of(plan, mask, count), of_sum, of_bias),
+        *(None if mask is None else _parts_of(plan, mask, count, dtype), of_sum, of_bias),
         depth=depth,
         length=shape[1],
         count_offset=options.count_offset,
@@ -52,11 +54,11 @@ def factors_of(plan: Plan, mask: Tensor | None, m: Tensor, scale: float, options
     return Factors(of_sum, of_bias).each(lambda factor: factor.expand(batch, length, length))
 
 
-def _parts_of(plan: Plan, mask: Tensor, count: int) -> Tensor:
+def _parts_of(plan: Plan, mask: Tensor, count: int, dtype: torch.dtype) -> Tensor:
     """The mask as a sum of bf16 numbers, which tensor cores read in any order: `[B, S, part, N]`, in whole tiles."""
     batch, depth, length = mask.shape
     tiles = max(ceil_div(depth, _TILE), 1), ceil_div(length, _TILE)
-    parts = plan.new((batch, tiles[0] * _TILE, count, tiles[1] * _TILE), torch.bfloat16)
+    parts = plan.new((batch, tiles[0] * _TILE, count, tiles[1] * _TILE), dtype)
     sizes = {"depth": depth, "length": length, **named_strides("mask", mask)}
     plan.launch(mask_parts_kernel, (batch * tiles[0] * tiles[1],), mask, parts, **sizes, PARTS=count, TILE=_TILE)
     return parts
@@ -73,7 +75,7 @@ def mask_parts_kernel(
     Mask += line // down * mask_batch + s * mask_row + column * mask_column
     rest = tl.load(Mask, (s < depth) & (column < length), 0).to(tl.float32)
     for index in tl.static_range(PARTS):
-        part = rest.to(tl.bfloat16)
+        part = rest.to(Parts.dtype.element_ty)
         tl.store(Parts + ((line // down * down * TILE + s) * PARTS + index) * (across * TILE) + column, part)
         rest -= part.to(tl.float32)
 
