@@ -318,7 +318,8 @@ def launch_encoder(compiled: Any, grid: Sequence[int], tail: Sequence[Any]) -> C
 
 def _calling(function: Any, compiled: Any, grid: Sequence[int], tail: Sequence[Any]) -> Any:
     """Learns from a dry run which arguments the launcher's Python half puts before the kernel's."""
-    if private(_CUDA_LAUNCHER) is not type(compiled.run):
+    # Triton 3.3 loads its back ends by their paths, so its class is not the one that an import gives.
+    if private(f"{_CUDA_LAUNCHER}.__name__") != type(compiled.run).__name__:
         return None
     if getattr(compiled.run, "global_scratch_size", 0) or getattr(compiled.run, "profile_scratch_size", 0):
         return None
