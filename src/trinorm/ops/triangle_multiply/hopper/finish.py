@@ -81,7 +81,7 @@ def candidates(key: Key, facts: DeviceFacts) -> list[FinishConfig]:
         config = FinishConfig(1, 2, 1)
         return [config] if not key.gate_before and _room_for_weights(key, config, facts) * size >= 8 else []
     # Blocks run one copy of the code, where three workers would overflow the instruction cache. Workers share weights.
-    configs = [FinishConfig(2, 1, 2), FinishConfig(3, 1, 2), FinishConfig(2, 1, 1), FinishConfig(1, 2, 2)]
+    configs = [FinishConfig(3, 1, 2), FinishConfig(2, 1, 2), FinishConfig(2, 1, 1), FinishConfig(1, 2, 2)]
     return [config for config in configs if _room_for_weights(key, config, facts) >= _all_weights(key)]
 
 
