@@ -23,6 +23,7 @@ class Packed(NamedTuple):
     maps: Tensor  # the rows of query, key, value, gate and pair
     map_biases: Tensor | None
     out: Tensor  # transposed, so that it has the shape of a map
+    upright_out: Tensor | None  # as it is given, in fp32, which the tensor cores cannot transpose
     out_bias: Tensor | None
     counter: Tensor  # zero, for a queue of tiles
     spans: dict[str, slice]  # each map's rows
@@ -50,6 +51,8 @@ def pack_weights(plan: Plan, given: Tensors, options: Options) -> Packed:
         target = slice(span.start, None) if name == list(spans)[-1] else span
         pieces.append(Piece(given[f"{name}_weight"], maps[target]))
         pieces += [Piece(given[f"{name}_bias"], map_biases[target])] if has_biases else []
+    upright = plan.new((padded, round_up(hidden, SLACK)), dtype) if dtype == torch.float32 else None
+    pieces += [] if upright is None else [Piece(given["out_weight"], upright)]
     pack(plan, pieces, options.arithmetic)
     biases = map_biases if has_biases else None, None if given["out_bias"] is None else out_bias
-    return Packed(norm, maps, biases[0], out, biases[1], counter, spans, options)
+    return Packed(norm, maps, biases[0], out, upright, biases[1], counter, spans, options)
