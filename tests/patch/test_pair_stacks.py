@@ -113,6 +113,19 @@ def test_sixteen_bits_never_overflow(size, dtypes, stack, attempts, z, mask):
     assert attempts == dtypes
 
 
+def test_without_room_for_its_workspace_it_takes_the_low_memory_paths(stack, z, mask, monkeypatch):
+    (patched, module, arguments, report), in_turn = stack(boltz_pairs), pair_stack.in_turn
+
+    def short_of_memory(operation, inputs, options):
+        if not options.low_memory:
+            raise torch.OutOfMemoryError
+        return in_turn(operation, inputs, options)
+
+    monkeypatch.setattr(pair_stack, "in_turn", short_of_memory)
+    assert_same(*(seeded(each, arguments, z, mask) for each in (patched, module)), 5e-4)
+    assert served(report) == {"": 1}
+
+
 def hook(path):
     return lambda stack: stack.get_submodule(path).register_forward_hook(lambda module, args, y: y * 0.5)
 

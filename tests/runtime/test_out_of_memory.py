@@ -40,7 +40,7 @@ def planned(monkeypatch):
 @pytest.mark.parametrize("name", WITH_A_PATH)
 def test_an_in_place_call_gives_the_low_memory_result(name, device, monkeypatch, planned):
     operation, inputs, options = small_call(name, device)
-    target = operation.overwrites["y"]
+    target = operation.overwrites[operation.outputs[0]]
     expected = tie(operation)(list(inputs.values()), options._replace(low_memory=True))[0]
     run_out_of_memory(monkeypatch, at=3, for_good=False)
     assert tie(operation)(list(inputs.values()), options, True)[0] is inputs[target]
