@@ -8,8 +8,11 @@ from support.folding import WIDTH, load
 from support.patching import assert_same, randomized, served, with_patched_copy
 
 import trinorm
+from trinorm.ops.pairformer.api import PAIRFORMER
+from trinorm.ops.pairformer.parts import PARTS, part_call
 from trinorm.patch.layers import pair_stack
 from trinorm.runtime.plan.launch import recording
+from trinorm.runtime.verify.random_pass import draw
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using a non-tuple sequence")
 
@@ -124,6 +127,15 @@ def test_without_room_for_its_workspace_it_takes_the_low_memory_paths(stack, z, 
     monkeypatch.setattr(pair_stack, "in_turn", short_of_memory)
     assert_same(*(seeded(each, arguments, z, mask) for each in (patched, module)), 5e-4)
     assert served(report) == {"": 1}
+
+
+@pytest.mark.parametrize(("allowed", "arithmetic"), [(True, "tf32"), (False, "ieee")])
+def test_every_part_is_planned_for_the_tf32_setting(allowed, arithmetic, monkeypatch):
+    monkeypatch.setattr("trinorm.runtime.arithmetic.tf32_is_allowed", lambda device: allowed and device.type != "meta")
+    case = next(iter(PAIRFORMER.cases.examples(False)))
+    options = PAIRFORMER.check(draw(PAIRFORMER, case, torch.device("cpu")), None, *case.arguments)
+    planned = [part_call(part, case.inputs, options, case.inputs["z"], case.inputs["s"])[1] for part in PARTS]
+    assert {each.arithmetic for each in planned} == {arithmetic}
 
 
 def hook(path):

@@ -5,7 +5,7 @@ import torch
 from trinorm.ops import arguments
 from trinorm.ops.pairformer.cases import CASES
 from trinorm.ops.pairformer.parts import MASKS, PAIR_PARTS, PARTS, WEIGHTS, Options, part_call
-from trinorm.runtime.arithmetic import choose_arithmetic
+from trinorm.runtime.arithmetic import choose_arithmetic, resolved
 from trinorm.runtime.operation import Operation
 from trinorm.runtime.plan.record import Shape, Tensors
 
@@ -33,6 +33,9 @@ def _check(
     single = torch.promote_types(dtype, torch.float32) if single_in_fp32 else dtype
     arithmetics = choose_arithmetic(dtype, precision), choose_arithmetic(single, precision)
     options = Options(float(eps), bool(transpose_bias), single_heads, *arithmetics, memory == "low")
+    # The planner sees only meta tensors, for which TF32 is never on.
+    of_single = resolved(options._replace(arithmetic=options.single_arithmetic), z.device).arithmetic
+    options = resolved(options._replace(single_arithmetic=of_single), z.device)
     for part in PAIR_PARTS if s is None else PARTS:
         part_call(part, inputs, options, z, s)
     if s is not None and (inputs["single_attention_norm_weight"] is None or s.shape[:-1] != z.shape[:-2]):

@@ -9,7 +9,6 @@ from trinorm.ops.pair_bias_attention.api import PAIR_BIAS_ATTENTION
 from trinorm.ops.transition.api import TRANSITION
 from trinorm.ops.triangle_attention.api import TRIANGLE_ATTENTION
 from trinorm.ops.triangle_multiply.api import TRIANGLE_MULTIPLY
-from trinorm.runtime.arithmetic import resolved
 from trinorm.runtime.plan.record import Tensors
 
 PAIR_PARTS = {
@@ -53,4 +52,4 @@ def part_call(part: str, inputs: Tensors, options: Options, z: Tensor, s: Any = 
         error.args = (f"{ {'x': 'zs'[is_single], 'pair': 'z'}.get(name, f'{part}_{name}') } {rest}",)
         raise
     arithmetic = options.single_arithmetic if is_single and z.dtype != torch.float64 else options.arithmetic
-    return own, resolved(checked._replace(arithmetic=arithmetic), z.device)
+    return own, checked._replace(arithmetic=arithmetic)
