@@ -22,6 +22,27 @@ def test_the_hopper_kernels_with_each_kind_of_mask_and_with_idle_workers(device,
         check_attention(tensors, mask)
 
 
+@pytest.mark.hopper
+@pytest.mark.parametrize("size", [1e-35, 1.0, 1e15, 1e35])
+@pytest.mark.parametrize("start", [-1e9, -300.0, 0.0])
+def test_logits_that_outgrow_the_first_offset(device, size, start, monkeypatch):
+    """Each query's jump has its own height and place. Some need a new offset, and under others huge values overflow."""
+    monkeypatch.setenv("TRINORM_BACKEND", "hopper")
+    tensors, query = random_attention((9, 1), 401, 333, 32, device, torch.bfloat16), torch.arange(401, device=device)
+    jumps = (torch.arange(333, device=device) >= query[:, None] * 67 % 333) * (query[:, None] // 4)
+    tensors |= {"v": tensors["v"] * size, "bias": tensors["bias"].float() + jumps + start}
+
+    def with_fp32_logits(q, k, v, bias):
+        logits = q @ k.mT * 32**-0.5 + bias
+        return (logits + (logits.float() - logits).detach()).softmax(-1) @ v
+
+    with on_kernels():
+        ours = with_gradients(trinorm.biased_attention, tensors)
+    exact = with_gradients(with_fp32_logits, tensors, torch.float64)
+    for name in exact if size == 1 else ("y", "v"):
+        assert ours[name].double().dist(exact[name]) < 8e-3 * exact[name].norm(), name
+
+
 @pytest.mark.parametrize("backend", ["auto", "triton"])
 def test_each_run_gives_the_same_bits_and_stores_no_logits(device, backend, monkeypatch):
     monkeypatch.setenv("TRINORM_BACKEND", backend)

@@ -66,7 +66,7 @@ def test_a_key_that_leads_by_far_gets_the_whole_gradient_in_fp32(device, rows):
 def test_the_logits_of_trained_models_take_one_pass(device, rows, pattern):
     """Eager bf16 rounds such logits by whole numbers, so its error would allow anything."""
     tensors = random_attention((rows, 1), 9, 200, 16, device, torch.bfloat16)
-    tensors["q"], tensors["bias"] = PATTERNS[pattern](tensors["q"], tensors["bias"])
+    tensors["q"], tensors["bias"] = PATTERNS[pattern](tensors["q"], tensors["k"], tensors["bias"])
     mask = torch.arange(200, device=device) >= 130 * (torch.arange(rows, device=device) % 2).view(-1, 1, 1, 1)
     with on_kernels() as records:
         ours = with_gradients(partial(trinorm.biased_attention, mask=mask), tensors)
@@ -90,12 +90,16 @@ def test_huge_or_tiny_values_under_a_large_bias(device, rows, dtype, shift, size
 
 
 def test_the_largest_weight_is_not_rounded(device, rows):
-    """Rounding the result and the other weights gives 1.2 times the former's error. Rounding it too gives 1.35."""
+    """Rounding the result and the other weights gives 1.2 times the former's error. Rounding it too gives 1.35.
+
+    Hopper's kernel spares only the largest of the first 64, which must leave it within a tenth of that.
+    """
     tensors = random_attention((rows, 1), 64, 256, 32, device, torch.bfloat16)
-    with on_kernels():
+    with on_kernels() as records:
         y = trinorm.biased_attention(**tensors)
     exact = plain_attention(*(each.double() for each in tensors.values()))
-    assert relative_error(y, exact) < 1.28 * relative_error(exact.bfloat16(), exact)
+    limit = 1.34 if any("hopper" in launch.name for launch, _ in records) else 1.28
+    assert relative_error(y, exact) < limit * relative_error(exact.bfloat16(), exact)
 
 
 @pytest.mark.parametrize("backend", ["auto", "torch"])

@@ -38,13 +38,14 @@ def _late_key(bias: Tensor) -> Tensor:
     return key == len(key) - 1 - query[:, None] * 67 % (len(key) // 2)
 
 
-# From an ordinary q and bias to those that give logits like a trained model's, of up to ±200.
-PATTERNS: dict[str, Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]] = {
-    "logits × 30": lambda q, bias: (q * 30, bias),
-    "offset of 150": lambda q, bias: (q, bias + 150),
-    "rising by 400": lambda q, bias: (q, (bias + 200 * _ramp(bias)).to(bias.dtype)),
-    "one late key": lambda q, bias: (q, bias + 200 * _late_key(bias)),
-    "bias swings by 55": lambda q, bias: (q, (bias + 27.5 * (9 * _ramp(bias)).sin()).to(bias.dtype)),
+# From an ordinary q, k and bias to a q and a bias that give logits like a trained model's, of up to ±200.
+PATTERNS: dict[str, Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]] = {
+    "logits × 30": lambda q, k, bias: (q * 30, bias),
+    "offset of 150": lambda q, k, bias: (q, bias + 150),
+    "rising by 400": lambda q, k, bias: (q, (bias + 200 * _ramp(bias)).to(bias.dtype)),
+    "one late key": lambda q, k, bias: (q, bias + 200 * _late_key(bias)),
+    "bias swings by 55": lambda q, k, bias: (q, (bias + 27.5 * (9 * _ramp(bias)).sin()).to(bias.dtype)),
+    "own key leads by 100": lambda q, k, bias: (q + 30 * k[..., -q.shape[-2] :, :], bias),
 }
 
 
@@ -106,7 +107,7 @@ def _core(
     tensors = {name: draw.normal(*shape, dtype=dtype) for name in "qkv"}
     tensors["bias"] = draw.normal(1, 1, _HEADS, length, length, dtype=torch.float32 if wide_bias else dtype)
     if pattern:
-        tensors["q"], tensors["bias"] = PATTERNS[pattern](tensors["q"], tensors["bias"])
+        tensors["q"], tensors["bias"] = PATTERNS[pattern](tensors["q"], tensors["k"], tensors["bias"])
     mask = _mask(length, draw, mask_kind)[:, :, None, None]
     upstream = draw.normal(*shape, dtype=dtype) if training else None
     # Libraries differ in the rows that are padding, so those are not judged and pass no gradient back.
@@ -260,7 +261,7 @@ def _cases(scale: Scale) -> Iterator[Case]:
         yield _Core(1024, training, wide_bias=True, portable=True).case
         yield from (_Core(1024, training, mask_kind=kind, portable=True).case for kind in ("scattered", "leading"))
         # Where one key has all the weight, the logits' gradients are zero, and have no relative error to judge.
-        patterns = [pattern for pattern in PATTERNS if not training or pattern != "one late key"]
+        patterns = [pattern for pattern in PATTERNS if not training or " key" not in pattern]
         yield from (_Core(1024, training, pattern=pattern, portable=True).case for pattern in patterns)
     yield _Core(768, dtype=torch.float32).case
     for training in (False, True):

@@ -54,7 +54,7 @@ class Problem(NamedTuple):
 
     @property
     def statistics_shape(self) -> tuple[int, ...]:
-        """For each query: its largest logit, whose weight is one, and the sum of its weights."""
+        """For each query: a logit whose weight is one, which need not be the largest, and the sum of its weights."""
         return (*self.q.shape[:3], 2, self.q.shape[3])
 
     @property

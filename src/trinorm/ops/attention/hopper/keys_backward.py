@@ -7,15 +7,13 @@ from torch import Tensor
 from trinorm.blocks.hopper.layouts import indices
 from trinorm.ops.attention.hopper.sweep import (
     Config,
-    count_steps,
-    drop_held,
+    drop_tile,
     exponential,
     finished,
     fitting,
     launch_sweep,
     left_of,
     line_number,
-    locate,
     read_bias,
     read_vector,
     run,
@@ -24,7 +22,7 @@ from trinorm.ops.attention.hopper.sweep import (
     store_strides,
     sweep,
     swept_block,
-    take_held,
+    take_tile,
     to_logits,
     zeros,
 )
@@ -62,21 +60,21 @@ def add_queries(given, sums, ring, MASKED: gl.constexpr, WORKER: gl.constexpr, S
     """`sums` has the gradients of v and of k for each row."""
     held, swept, biases, vectors, scale = given
     VECTORS: gl.constexpr = S.slots * S.rows * 2
-    products = start_products(held[0], swept_block(swept, ring, 0, 0, S))
-    d_weights = start_products(held[1], swept_block(swept, ring, 0, 1, S))
+    products = start_products(held[0], swept_block(swept, ring.slot, 0, 0, S))
+    d_weights = start_products(held[1], swept_block(swept, ring.slot, 0, 1, S))
     bias, started = read_bias(biases, ring, WORKER, S), ()
     for row in gl.static_range(S.rows):
         logarithm = read_vector(vectors, (ring.slot * S.rows + row) * 2, VECTORS, S.step)
         logits = to_logits(warpgroup_mma_wait(2 if row > 0 else 1, deps=[products]), bias, scale)
         weights = exponential(logits - logarithm)
-        q, gradient = swept_block(swept, ring, row, 0, S), swept_block(swept, ring, row, 1, S)
+        q, gradient = swept_block(swept, ring.slot, row, 0, S), swept_block(swept, ring.slot, row, 1, S)
         dv = warpgroup_mma(left_of(gradient, weights), gradient, sums[2 * row], is_async=True)
         expected = read_vector(vectors, (ring.slot * S.rows + row) * 2 + 1, VECTORS, S.step)
         excess = warpgroup_mma_wait(2 if row > 0 else 1, deps=[d_weights]) - expected
         d_logits = left_of(q, weights * excess)
         if row + 1 < S.rows:
-            products = start_products(held[2 * row + 2], swept_block(swept, ring, row + 1, 0, S))
-            d_weights = start_products(held[2 * row + 3], swept_block(swept, ring, row + 1, 1, S))
+            products = start_products(held[2 * row + 2], swept_block(swept, ring.slot, row + 1, 0, S))
+            d_weights = start_products(held[2 * row + 3], swept_block(swept, ring.slot, row + 1, 1, S))
         started += (dv, warpgroup_mma(d_logits, q, sums[2 * row + 1], is_async=True))
     return finished(started, ())
 
@@ -88,12 +86,11 @@ def keys_worker(tensors, memory, tiles, more, WORKER: gl.constexpr, S: gl.conste
     held, swept, biases, vectors, held_ring, ring = memory
     held_ring, ring = held_ring.for_consumer(), ring.for_consumer()
     PADDED_D: gl.constexpr = K.block_type.shape[4]
-    for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
-        place = locate(tile, K, S)
-        steps = count_steps(tensors, place, S, WORKER)
-        given = (take_held(held, held_ring, 2, WORKER, S), swept, biases, vectors, scale)
+    for _ in range(gl.program_id(0), tiles, gl.num_programs(0)):
+        place, steps, blocks = take_tile(tensors[0], held, held_ring, WORKER, S)
+        given = (blocks, swept, biases, vectors, scale)
         sums, ring = sweep(add_queries, given, zeros(2 * S.rows, K), ring, steps, WORKER, S)
-        held_ring = drop_held(held_ring, S)
+        held_ring = drop_tile(held_ring)
 
         key, ends = place[3] + WORKER * 64 + indices(sums[0], 0), ()
         for row in gl.static_range(S.rows):

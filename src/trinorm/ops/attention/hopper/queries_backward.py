@@ -7,15 +7,13 @@ from torch import Tensor
 from trinorm.blocks.hopper.layouts import product_layout
 from trinorm.ops.attention.hopper.sweep import (
     Config,
-    count_steps,
-    drop_held,
+    drop_tile,
     exponential,
     finished,
     fitting,
     launch_sweep,
     left_of,
     line_number,
-    locate,
     masked,
     read_bias,
     run,
@@ -24,7 +22,7 @@ from trinorm.ops.attention.hopper.sweep import (
     store_strides,
     sweep,
     swept_block,
-    take_held,
+    take_tile,
     to_logits,
     zeros,
 )
@@ -55,19 +53,19 @@ def queries_backward(plan: Plan, problem: Problem, upstream: Upstream, dq: Tenso
 @gluon.jit
 def add_keys(given, dq, ring, MASKED: gl.constexpr, WORKER: gl.constexpr, S: gl.constexpr):
     held, columns, swept, biases, vectors, scale = given
-    products = start_products(held[0], swept_block(swept, ring, 0, 0, S))
-    d_weights = start_products(held[1], swept_block(swept, ring, 0, 1, S))
+    products = start_products(held[0], swept_block(swept, ring.slot, 0, 0, S))
+    d_weights = start_products(held[1], swept_block(swept, ring.slot, 0, 1, S))
     bias, started = read_bias(biases, ring, WORKER, S), ()
     for row in gl.static_range(S.rows):
         logarithm, expected = columns[row]
         logits = to_logits(warpgroup_mma_wait(2 if row > 0 else 1, deps=[products]), bias, scale)
         weights = exponential(masked(logits, vectors, ring, row, MASKED, S) - logarithm)
         excess = warpgroup_mma_wait(1 if row > 0 else 0, deps=[d_weights]) - expected
-        k = swept_block(swept, ring, row, 0, S)
+        k = swept_block(swept, ring.slot, row, 0, S)
         d_logits = left_of(k, weights * excess)
         if row + 1 < S.rows:
-            products = start_products(held[2 * row + 2], swept_block(swept, ring, row + 1, 0, S))
-            d_weights = start_products(held[2 * row + 3], swept_block(swept, ring, row + 1, 1, S))
+            products = start_products(held[2 * row + 2], swept_block(swept, ring.slot, row + 1, 0, S))
+            d_weights = start_products(held[2 * row + 3], swept_block(swept, ring.slot, row + 1, 1, S))
         started += (warpgroup_mma(d_logits, k, dq[row], is_async=True),)
     return finished(started, (d_logits,))
 
@@ -78,17 +76,17 @@ def queries_worker(tensors, memory, tiles, more, WORKER: gl.constexpr, S: gl.con
     Vectors, DQ, padded_queries, dq_strides, scale = more
     held, swept, biases, vectors, held_ring, ring = memory
     held_ring, ring = held_ring.for_consumer(), ring.for_consumer()
-    for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
-        place, columns = locate(tile, Q, S), ()
-        steps = count_steps(tensors, place, S, WORKER)
+    for _ in range(gl.program_id(0), tiles, gl.num_programs(0)):
+        place, steps, blocks = take_tile(tensors[0], held, held_ring, WORKER, S)
+        columns = ()
         query = place[3] + WORKER * 64 + gl.arange(0, 64, layout=gl.SliceLayout(1, product_layout(64, S.step)))
         for row in gl.static_range(S.rows):
             Vector = Vectors + line_number(place, row, Q) * 2 * padded_queries + query
             inside = (query < padded_queries) & (place[1] + row < Q.shape[1])
             columns += ((gl.load(Vector, inside)[:, None], gl.load(Vector + padded_queries, inside)[:, None]),)
-        given = (take_held(held, held_ring, 2, WORKER, S), columns, swept, biases, vectors, scale)
+        given = (blocks, columns, swept, biases, vectors, scale)
         dq, ring = sweep(add_keys, given, zeros(S.rows, Q), ring, steps, WORKER, S)
-        held_ring = drop_held(held_ring, S)
+        held_ring = drop_tile(held_ring)
         for row in gl.static_range(S.rows):
             store_block(DQ, dq_strides, place, row, query, dq[row] * scale, Q, S)
 

@@ -25,6 +25,7 @@ from trinorm.runtime.gluon import (
     fence_async_shared,
     gl,
     gluon,
+    mbarrier,
     reinterpret,
     tma_load,
     warpgroup_mma,
@@ -32,6 +33,9 @@ from trinorm.runtime.gluon import (
 )
 from trinorm.runtime.plan.record import Plan
 from trinorm.runtime.sizes import ceil_div
+
+# Triton takes the first barriers, one for each warpgroup. We take four for the workers and four for the slots.
+TURN_BARRIERS, SLOT_BARRIERS = gl.constexpr(8), gl.constexpr(12)
 
 
 @dataclass(frozen=True)
@@ -68,10 +72,10 @@ class Sweep(Constants):
 
 
 def slots(config: Config, key: Key, facts: DeviceFacts, held: int) -> int:
-    """As many as fit beside `held` tensors."""
-    own = held * config.blocks * config.rows * 64 * key.head_size * 2 * (1 if config.in_registers else 2)
+    """As many as fit beside two tiles of the `held` tensors. The forward pass holds one, and stages its result."""
+    own = max(2 * held, 3) * config.blocks * config.rows * 64 * key.head_size * 2
     step = config.rows * (4 * key.head_size + 8) + config.blocks * 64 * (4 if key.wide_bias else 2)
-    return min(256 // config.step, (facts.shared_memory - own - 12288) // (config.step * step))
+    return min(4, (facts.shared_memory - own - 12288) // (config.step * step))
 
 
 def fitting(configs: Sequence[Config], key: Key, facts: DeviceFacts, held: int) -> list[Config]:
@@ -80,7 +84,7 @@ def fitting(configs: Sequence[Config], key: Key, facts: DeviceFacts, held: int) 
 
 def launch_sweep(
     plan: Plan, kernel: Any, problem: Problem, config: Config, held: Sequence[Tensor], swept: Sequence[Tensor],
-    vectors: Blocks, *pointers: Tensor, holds_keys: bool = False, **settings: Any,
+    vectors: Blocks, *pointers: Tensor | Blocks, holds_keys: bool = False, **settings: Any,
 ) -> None:  # fmt: skip
     batch, rows, heads, length, head_size = held[0].shape
     across, programs = ceil_div(length, 64 * config.blocks), plan.facts.sm_count
@@ -117,9 +121,8 @@ def locate(tile, Held, S: gl.constexpr):
 
 
 @gluon.jit
-def count_steps(tensors, place, S: gl.constexpr, WORKER: gl.constexpr = 0):
-    """The range of a worker's steps that have no masked key; the number of all its steps; and that of the tile's."""
-    Held, Swept, Spans = tensors[0][0], tensors[1][0], tensors[4]
+def count_steps(Swept, Spans, place, S: gl.constexpr):
+    """The range of a tile's steps that have no masked key; the number of all its steps; and the end of its keys."""
     rows, length = Swept.shape[1], Swept.shape[3]
     begin, stop, end = 0, length + S.step, 0
     for row in gl.static_range(S.rows):
@@ -127,17 +130,36 @@ def count_steps(tensors, place, S: gl.constexpr, WORKER: gl.constexpr = 0):
         begin, stop = gl.maximum(begin, gl.load(Span)), gl.minimum(stop, gl.load(Span + 1))
         end = gl.maximum(end, gl.load(Span + 2))
     if S.holds_keys:
-        steps, held = gl.where(place[3] < end, gl.cdiv(length, S.step), 0), end
+        steps = gl.where(place[3] < end, gl.cdiv(length, S.step), 0)
     else:
-        steps, held = gl.cdiv(end, S.step), Held.shape[3]
-    own = gl.where(place[3] + 64 * (WORKER % S.blocks) < held, steps, 0)
-    return (gl.cdiv(begin, S.step), gl.minimum(stop // S.step, own)), own, steps
+        steps = gl.cdiv(gl.maximum(end, 1), S.step)
+    return gl.cdiv(begin, S.step), stop // S.step, steps, end
+
+
+@gluon.jit
+def write_label(label, numbers):
+    """The loader tells the workers of each tile. To work it out themselves would take them as long as a step."""
+    index = gl.arange(0, 8, layout=gl.BlockedLayout([8], [32], [1], [0]))
+    values = gl.zeros_like(index)
+    for each in gl.static_range(8):
+        values = gl.where(index == each, numbers[each], values)
+    label.store(values)
+
+
+@gluon.jit
+def read_label(label):
+    LAYOUT: gl.constexpr = gl.BlockedLayout([8], [32], [4], [0])
+    values, numbers = label.load(LAYOUT), ()
+    for each in gl.static_range(8):
+        numbers += (gl.sum(gl.where(gl.arange(0, 8, layout=LAYOUT) == each, values, 0), 0),)
+    return numbers
 
 
 @gluon.jit
 def load_tiles(tensors, memory, tiles, S: gl.constexpr):
-    Held, Swept, Bias, Vectors, _ = tensors
+    Held, Swept, Bias, Vectors, Spans = tensors
     held, swept, biases, vectors, held_ring, ring = memory
+    held, labels = held
     held_ring, ring = held_ring.for_producer(), ring.for_producer()
     BLOCKS: gl.constexpr = len(Held) * S.blocks * S.rows
     VECTORS: gl.constexpr = S.rows if S.holds_keys else 1
@@ -145,14 +167,18 @@ def load_tiles(tensors, memory, tiles, S: gl.constexpr):
     for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
         place = locate(tile, Held[0], S)
         batch, row, head, first = place
-        steps = count_steps(tensors, place, S)[2]
+        steps = count_steps(Swept[0], Spans, place, S)
+        mbarrier.wait(held_ring.empty.index(held_ring.slot), held_ring.phase)
+        write_label(labels.index(held_ring.slot), place + steps)
         ready = held_ring.claim(BLOCKS * Held[0].block_type.nbytes)
         for index in gl.static_range(BLOCKS):
             corner = [batch, row + index // len(Held) % S.rows, head, first + index // len(Held) // S.rows * 64, 0]
             tma_load(Held[index % len(Held)], corner, ready, held.index(held_ring.slot * BLOCKS + index))
         held_ring = held_ring.next()
-        for start in range(0, steps * S.step, S.step):
-            ready = ring.claim(MATRIX_BYTES + VECTORS * Vectors.block_type.nbytes)
+        for start in range(0, steps[2] * S.step, S.step):
+            meet("sync", SLOT_BARRIERS + ring.slot, 128 * S.workers + 32)
+            ready = ring.full.index(ring.slot)
+            mbarrier.expect(ready, MATRIX_BYTES + VECTORS * Vectors.block_type.nbytes)
             for index in gl.static_range(2 * S.rows):
                 buffer = swept.index(ring.slot * 2 * S.rows + index)
                 tma_load(Swept[index % 2], [batch, row + index // 2, head, start, 0], ready, buffer)
@@ -168,20 +194,21 @@ def load_tiles(tensors, memory, tiles, S: gl.constexpr):
 @gluon.jit
 def new_memory(tensors, S: gl.constexpr):
     Held, Swept, Bias, Vectors, _ = tensors
-    HELD_SLOTS: gl.constexpr = 1 if S.in_registers else 2
     return (
-        new_buffers(Held[0], HELD_SLOTS * len(Held) * S.blocks * S.rows),
+        (new_buffers(Held[0], 2 * len(Held) * S.blocks * S.rows), gl.allocate_shared_memory(gl.int32, [2, 8], PLAIN)),
         new_buffers(Swept[0], S.slots * 2 * S.rows),
         new_buffers(Bias, S.slots * S.blocks),
         new_buffers(Vectors, S.slots * (S.rows if S.holds_keys else 1)),
-        new_ring(HELD_SLOTS, S.workers),
-        new_ring(S.slots, S.workers),
+        new_ring(2, S.workers),
+        new_ring(S.slots, S.workers),  # its slots come back through `release`
     )
 
 
 @gluon.jit
 def _work(worker: gl.constexpr, arguments, WORKER: gl.constexpr, S: gl.constexpr):
     # Triton 3.6 cannot specialize warps on a function that came as an argument, but it can call one.
+    for slot in gl.static_range(S.slots):
+        release(slot, S)
     worker(arguments[0], arguments[1], arguments[2], arguments[3], WORKER, S)
 
 
@@ -220,11 +247,11 @@ def sweep(add: gl.constexpr, given, sums, ring, steps, WORKER: gl.constexpr, S: 
     # With a loop for each branch, ptxas 12.8 lets the second use registers that are set only if the first runs.
     for step in range(total):
         ring.wait()
-        if step < own if S.holds_keys else (step >= plain[0]) & (step < plain[1]):
+        if step < own if S.holds_keys else (step >= plain[0]) & (step < gl.minimum(plain[1], own)):
             sums = add(given, sums, ring, False, WORKER, S)
         elif not S.holds_keys and step < own:
             sums = add(given, sums, ring, True, WORKER, S)
-        release(ring)
+        release(ring.slot, S)
         ring = ring.next()
     return sums, ring
 
@@ -246,48 +273,61 @@ def finished(started, operands):
     return sums
 
 
+@gluon.constexpr_function
+def _meeting(kind):
+    return f"{{ .reg .pred p; setp.ne.u32 p, $3, 0; @p bar.{kind} $1, $2; }}"
+
+
 @gluon.jit
-def release(ring):
-    """Once every warp has used what it read from its slot."""
-    barrier()
-    ring.release()
+def meet(KIND: gl.constexpr, number, THREADS: gl.constexpr, wanted=1):
+    """Wait at a numbered barrier ("sync"), or only "arrive" there."""
+    gl.inline_asm_elementwise(_meeting(KIND), "=r,r,n,r,~{memory}", [number, THREADS, wanted], gl.int32, False, 1)
+
+
+@gluon.jit
+def release(slot, S: gl.constexpr, wanted=1):
+    """Once this warp has used what it read from a slot. The ring's own way would first make the warps meet."""
+    meet("arrive", SLOT_BARRIERS + slot, 128 * S.workers + 32, wanted)
 
 
 @gluon.jit
 def release_after_loads(ring):
     """A barrier does not wait for loads whose values are not yet used, and the next copy could overtake them."""
     fence_async_shared()
-    release(ring)
+    barrier()
+    ring.release()
 
 
 @gluon.jit
-def take_held(held, ring, COUNT: gl.constexpr, WORKER: gl.constexpr, S: gl.constexpr):
-    """A worker's blocks as left operands, row by row. It calls `drop_held` when it is done with them."""
+def take_tile(Held, held, ring, WORKER: gl.constexpr, S: gl.constexpr):
+    """The next tile's place, this worker's steps in it, and its blocks as left operands, row by row.
+
+    The steps are the range of those that have no masked key, the number of its own, and that of the tile's.
+    """
     ring.wait()
-    OWN: gl.constexpr = COUNT * S.rows * S.blocks // S.workers
-    FIRST: gl.constexpr = WORKER % S.blocks * COUNT * S.rows + WORKER // S.blocks * OWN
+    batch, row, head, first, begin, stop, steps, end = read_label(held[1].index(ring.slot))
+    own = gl.where(first + 64 * (WORKER % S.blocks) < (end if S.holds_keys else Held[0].shape[3]), steps, 0)
+    OWN: gl.constexpr = len(Held) * S.rows * S.blocks // S.workers
+    FIRST: gl.constexpr = WORKER % S.blocks * len(Held) * S.rows + WORKER // S.blocks * OWN
     blocks = ()
     for index in gl.static_range(OWN):
-        block = as_matrix(held.index(ring.slot * S.workers * OWN + FIRST + index))
+        block = as_matrix(held[0].index(ring.slot * S.workers * OWN + FIRST + index))
         if S.in_registers:
             blocks += (block.load(gl.DotOperandLayout(0, product_layout(64, S.step), 2)),)
         else:
             blocks += (block,)
-    if S.in_registers:
-        release_after_loads(ring)
-    return blocks
+    return (batch, row, head, first), ((begin, stop), own, steps), blocks
 
 
 @gluon.jit
-def drop_held(ring, S: gl.constexpr):
-    if not S.in_registers:
-        release(ring)
+def drop_tile(ring):
+    release_after_loads(ring)
     return ring.next()
 
 
 @gluon.jit
-def swept_block(swept, ring, ROW: gl.constexpr, WHICH: gl.constexpr, S: gl.constexpr):
-    return as_matrix(swept.index((ring.slot * S.rows + ROW) * 2 + WHICH))
+def swept_block(swept, slot, ROW: gl.constexpr, WHICH: gl.constexpr, S: gl.constexpr):
+    return as_matrix(swept.index((slot * S.rows + ROW) * 2 + WHICH))
 
 
 @gluon.jit
