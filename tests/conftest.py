@@ -32,6 +32,7 @@ def isolated(monkeypatch, tmp_path_factory):
     yield
     # They may hold what a test replaced.
     importlib.import_module("trinorm.runtime.plan.cache").forget_plans()
+    importlib.import_module("trinorm.runtime.plan.graphs").without_graphs.clear()
 
 
 @pytest.fixture

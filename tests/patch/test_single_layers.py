@@ -131,7 +131,7 @@ def test_outputs_gradients_and_dtypes(family, device, monkeypatch):
     with torch.no_grad(), monkeypatch.context() as scope, recording() as records:
         scope.setenv("TRINORM_BACKEND", "triton")
         assert_same(patched(**inputs), module(**inputs))
-    assert {"pair_bias_kernel", "attention_kernel"} <= {launch.name for launch, _ in records}
+    assert {"pair_bias_kernel", "halves_kernel"} <= {launch.name for launch, _ in records}
     with torch.no_grad(), torch.autocast(device.type, torch.bfloat16):
         assert_same(patched(**inputs), module(**inputs), 5e-2)
     assert_same(gradients(patched, inputs), gradients(module, inputs), 1e-4)

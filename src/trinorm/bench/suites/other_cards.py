@@ -32,7 +32,9 @@ def _cases(scale: Scale) -> Iterator[Case]:
 
 
 def _largest_usual(operation: Operation) -> Example:
-    examples = list(operation.cases.usual([128], None)) or operation.cases.usual(None, None)
+    examples = list(operation.cases.usual([128], None)) or list(operation.cases.usual(None, None))
+    # One that is made of other operations has no usual cases of its own.
+    examples = examples or list(operation.cases.examples(True))
     return max(examples, key=lambda each: sum(tensor.numel() for tensor in each.inputs.values() if tensor is not None))
 
 
