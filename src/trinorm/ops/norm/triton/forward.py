@@ -84,8 +84,7 @@ def _usual(key: Key, facts: DeviceFacts) -> Config:
         held = 32 if key.center and 256 * 24 < key.width <= 256 * 32 else 24
         return _resident_forward(key, facts, 16 if key.size == "small" else held)
     if key.width * key.itemsize <= 2 * REGISTERS and key.size == "large" and facts.capability and not key.residual:
-        # On an H200, prefetching costs LayerNorm five points.
-        return Config(1, MOST_THREADS * VECTOR, warps_of(MOST_THREADS, facts), reread=True, prefetch=not key.center)
+        return Config(1, MOST_THREADS * VECTOR, warps_of(MOST_THREADS, facts), reread=True, prefetch=True)
     return _streamed_forward(key, facts)
 
 
@@ -149,6 +148,9 @@ def normalize(plan: Plan, pointers: ForwardPointers, options: Options, is_invari
 
 def _fitted(config: Config, key: Key, width: int, shifted: bool, facts: DeviceFacts) -> Config:
     """For the real width, which the key holds rounded up."""
+    if shifted and key.width <= 1024 and not key.residual:
+        # Two rows a thread share the work on the weight, and keep enough bytes in flight.
+        return Config(4, 32 * VECTOR, warps_of(64, facts))
     if shifted:
         # The ends of a row cost each thread the same, however much else it holds.
         return _resident_forward(key, facts, 48)
@@ -189,6 +191,7 @@ def norm_forward(
             B += head_of(width)
 
     EVICT: tl.constexpr = "evict_first" if PACKED else None
+    KEEP: tl.constexpr = "evict_last" if PACKED else None
     xs, gates, total, squares = (), (), 0.0, 0.0
     for chunk in tl.static_range(CHUNKS + SHIFTED):
         cols, in_width = chunk_columns(chunk, width, BLOCK, CHUNKS, SHIFTED, LARGE)
@@ -232,7 +235,7 @@ def norm_forward(
     for chunk in tl.static_range(CHUNKS + SHIFTED):
         cols, in_width = chunk_columns(chunk, width, BLOCK, CHUNKS, SHIFTED, LARGE)
         x_hat = (anew(xs[chunk], IS_NVIDIA) - (mean + drift) if PACKED else xs[chunk] - mean - drift) * rstd
-        y = scale_and_shift(x_hat, W, B, rows, groups, cols, width, in_width, weight_offset, SPREAD, EVICT)
+        y = scale_and_shift(x_hat, W, B, rows, groups, cols, width, in_width, weight_offset, SPREAD, KEEP)
         if GATE == "last":
             y *= gates[chunk]
         store_tile(Y, y_layout, rows, cols, in_rows & in_width, y, ALIGN, EVICT)

@@ -180,11 +180,10 @@ def load_scale(
 def scale_and_shift(
     x_hat, W, B, rows, groups, cols, width, in_width, weight_offset, SPREAD: tl.constexpr, EVICT: tl.constexpr = None
 ):
-    """EVICT is for the bias, and leaves the cache to the weight."""
-    KEEP: tl.constexpr = None if EVICT is None else "evict_last"
-    y = x_hat * load_scale(W, rows, groups, cols, width, in_width, weight_offset, SPREAD, KEEP)
+    """EVICT is the weight's alone: L1 cannot keep both vectors of the widest rows."""
+    y = x_hat * load_scale(W, rows, groups, cols, width, in_width, weight_offset, SPREAD, EVICT)
     if B is not None:
-        y += load_vector(B, rows, groups, cols, width, in_width, SPREAD, EVICT)
+        y += load_vector(B, rows, groups, cols, width, in_width, SPREAD)
     return y
 
 
