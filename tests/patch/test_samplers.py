@@ -132,11 +132,14 @@ def test_new_weights_and_features_count_and_nothing_outlives_a_run(samplers, arg
     for own, patched in zip(samplers.own.parameters(), samplers.patched.parameters(), strict=True):
         patched.data.copy_(own.data.mul_(0.9))
     arguments["diffusion_conditioning"]["q"].mul_(2)
-    samplers.agree(arguments)
-    held = [weakref.ref(each) for each in (arguments["s_trunk"], arguments.pop("diffusion_conditioning")["q"])]
-    arguments.clear()
-    gc.collect()
-    assert not any(each() for each in held)
+    gc.disable()  # it may come much later
+    try:
+        samplers.agree(arguments)
+        held = [weakref.ref(each) for each in (arguments["s_trunk"], arguments.pop("diffusion_conditioning")["q"])]
+        arguments.clear()
+        assert all(each() is None for each in held)
+    finally:
+        gc.enable()
 
 
 def test_a_hook_inside_the_denoiser_runs_in_every_step(samplers, arguments):

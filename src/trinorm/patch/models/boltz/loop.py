@@ -72,19 +72,25 @@ def _sample(module: Any, given: Inputs, run: Sampling | None, step: Callable[...
         quaternions, shifts = torch.randn((samples, 4), device=device), torch.randn((samples, 1, 3), device=device)
         return Draws(quaternions, shifts[:, 0], torch.randn(shape, device=device))
 
-    def denoised(x: Tensor, level: Tensor) -> Tensor:
+    def is_prepared() -> bool:
         if run:
             run.sealed = None if _is_hooked(network, device) else network
-            if run.prepared and run.module is run.sealed:
-                state.calls_of(network)[run.outcome] += 1
-                return run.prepared(x[None], level)[0][0]
-        if len(x) > size:
-            return torch.cat([denoised(group, level) for group in x.split(size)])
-        return network(r_noisy=x, times=level.repeat(len(x)), multiplicity=len(x), **conditions)  # type: ignore[no-any-return]
+        return bool(run and run.prepared and run.module is run.sealed)
+
+    def denoised(x: Tensor, level: Tensor) -> Any:
+        if is_prepared() and run and run.prepared:
+            state.calls_of(network)[run.outcome] += 1
+            return run.prepared(x[None], level)[0][0]
+        return network(r_noisy=x, times=level.repeat(len(x)), multiplicity=len(x), **conditions)
 
     x = step(first * torch.randn(shape, device=device), factors[0], None, weight, drawn(), aligns=aligns)
     for index in range(len(levels)):
-        update = denoised(scales[index] * x, levels[index : index + 1])
+        scaled, level = scales[index] * x, levels[index : index + 1]
+        update = (
+            denoised(scaled, level)
+            if is_prepared()
+            else torch.cat([denoised(each, level) for each in scaled.split(size)])
+        )
         x = step(x, factors[index + 1], update, weight, drawn() if index + 1 < len(levels) else None, aligns=aligns)
     return {"sample_atom_coords": x, "diff_token_repr": None}
 
