@@ -92,7 +92,7 @@ def test_huge_or_tiny_values_under_a_large_bias(device, rows, dtype, shift, size
 def test_the_largest_weight_is_not_rounded(device, rows):
     """Rounding the result and the other weights gives 1.2 times the former's error. Rounding it too gives 1.35.
 
-    Hopper's kernel spares only the largest of the first 64, which must leave it within a tenth of that.
+    Hopper's kernel spares only the largest of the first 64.
     """
     tensors = random_attention((rows, 1), 64, 256, 32, device, torch.bfloat16)
     with on_kernels() as records:
