@@ -76,7 +76,9 @@ def _contest(name: str, tokens: int, gigabytes: int, is_tiny: bool, device: torc
 
     def whole() -> None:
         with limited(gigabytes * 1e9, device):
-            short() if is_tiny else predict("Boltz-2", model, tokens)
+            result = short() if is_tiny else predict("Boltz-2", model, tokens)
+        if not result["coordinates"].isfinite().all():
+            raise ArithmeticError("its coordinates are not finite")
 
     def contender() -> WithShortRun:
         trinorm.unpatch(model)
@@ -87,7 +89,7 @@ def _contest(name: str, tokens: int, gigabytes: int, is_tiny: bool, device: torc
     return Contest({name: contender}, lambda y: {"coordinates": relative_error(y["coordinates"], expected)}, 0.1)
 
 
-# The contender, the tokens and the limit in GB. The larger ones are near the most that fit.
+# The contender, the tokens and the limit in GB. By their peaks, the larger ones are near the most that fit.
 _QUICK = [(name, tokens, 24) for tokens in (384, 1024) for name in ("trinorm", "unpatched")]
 _SIZES = {
     "tiny": [("trinorm", 8, 1)],
