@@ -16,7 +16,10 @@ from support.descriptors import unset_descriptors
 from support.pipelines import overwritten_operands
 from support.readers import overtaken_reads
 from support.targets import TARGETS, cuobjdump, spilled_bytes
+from trinorm.blocks.triton import digest
 from trinorm.ops.registry import OPERATIONS
+from trinorm.runtime.operation import blank
+from trinorm.runtime.plan.launch import Launch
 from trinorm.tuning.buckets import both_passes, plans_of, usual_passes
 from trinorm.tuning.compile_worker import CompileOnlyDriver
 
@@ -32,6 +35,12 @@ def variants(passes, facts):
     for launch in (launch for each in passes for plan in plans_of(each, facts) for launch in plan.launches):
         kernels.setdefault(f"{launch.kernel.fn.__module__}.{launch.name}", {})[launch.variant] = launch
     return {name: list(launches.values()) for name, launches in kernels.items()}
+
+
+def checksum(facts):
+    """`patch` launches it outside any plan, so no operation's case reaches it."""
+    pieces, sums = blank((3, 2), torch.int64), blank((3,), torch.int64)
+    return Launch(digest.digest_kernel, (len(pieces),), facts, pieces, sums, **digest.SETTINGS)
 
 
 def sample(facts, chance):
@@ -55,6 +64,7 @@ def sample(facts, chance):
             yield from ((name, launch, False) for launch in launches)
     if hinted := [(name, each) for name, launches in usual.items() for each in launches if each.evict_first]:
         yield *chance.choice(hinted), True
+    yield f"{digest.__name__}.digest_kernel", checksum(facts), facts.arch == TUNED_ARCH
 
 
 def main(arch, seed):

@@ -1,6 +1,7 @@
 """Checksums of many buffers in one launch, at the speed of one read."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import triton
@@ -8,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 _PIECE = 1 << 17  # bytes
+SETTINGS: dict[str, Any] = {"BLOCK": 4096, "num_warps": 8}
 
 
 def pieces_of(storages: Sequence[torch.UntypedStorage], device: torch.device) -> Tensor:
@@ -21,7 +23,7 @@ def digest(pieces: Tensor) -> Tensor:
     """64 bits for each piece. A change of any one word changes them for certain."""
     sums = pieces.new_empty(len(pieces))
     with torch.cuda.device_of(pieces):
-        digest_kernel[len(pieces),](pieces, sums, BLOCK=4096, num_warps=8)
+        digest_kernel[len(pieces),](pieces, sums, **SETTINGS)
     return sums
 
 
