@@ -98,10 +98,13 @@ def multiply(product: Product, result: Operand) -> None:
     tiling = configure(plan, TUNABLE, Key(product.parts, product.factors, fills_card))
     shares = len(target) if product.factors == 1 else 1
     grid = product.grid(tiling.rows, math.gcd(tiling.columns, product.columns), tiling.depth, shares)
+    weights, units = pointers(product.weights)
+    # Any units stand in for an absent bias, of which nothing is read. So each tiling is one kernel with and without.
+    bias = units if product.bias is None else product.bias
     plan.launch(
         projection_kernel,
         (grid["down"] * grid["across"] * shares,),
-        *(*pointers(product.x), *pointers(product.weights), product.bias, product.addend, *pointers(result)),
+        *(*pointers(product.x), weights, units, bias, product.addend, *pointers(result)),
         **grid,
         width=target.shape[-1],
         FACTORS=product.factors,
