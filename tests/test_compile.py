@@ -117,6 +117,8 @@ def fault_of(launch, facts, version):
         return f"{launch['kernel']} refills {launch['overwritten']} while a product may still read them"
     if launch.get("overtaken"):
         return f"{launch['kernel']} may refill shared memory before its loads finish, at {launch['overtaken']}"
+    if launch.get("exposed"):
+        return f"{launch['kernel']} does not end with keep_barriers for {launch['exposed']}"
     if launch["spilled"] > allowed_spill(launch["kernel"], version):
         return f"{launch['kernel']} spills {launch['spilled']} bytes"
     return None

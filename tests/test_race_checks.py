@@ -1,6 +1,7 @@
 """The compile test's searches for races find the ones that they were written for."""
 
 import pytest
+from support.barriers import exposed_barriers
 from support.pipelines import overwritten_operands
 from support.readers import overtaken_reads
 
@@ -14,6 +15,11 @@ scf.for %turn = %c0 to %turns step %c1
   %sum = ttng.warp_group_dot %left, %right, %zero {{isAsync = true}} : types
   %done:3 = ttng.warp_group_dot_wait %sum, %left, %right {{pendings = {pending} : i32}} : types
   %t2 = ttg.async_copy_global_to_local %p2, %a0 : types
+"""
+BARRIERS = """
+%full = ttg.local_alloc : () -> !ttg.memdesc<1xi64, #shared, #smem, mutable>
+%empty = ttg.local_alloc : () -> !ttg.memdesc<4x1xi64, #shared, #smem, mutable>
+%tile = ttg.local_alloc : () -> !ttg.memdesc<64x64xf32, #shared, #smem, mutable>
 """
 NO_COUNTER = 7
 
@@ -39,3 +45,16 @@ def test_a_release_before_a_load_has_finished(between, awaited, found):
         for index, (text, counter, waits) in enumerate(instructions)
     )
     assert overtaken_reads(code) == found
+
+
+@pytest.mark.parametrize(
+    ("ending", "found"),
+    [
+        ("", ["%empty", "%full"]),
+        ("ttg.local_dealloc %full : type", ["%empty"]),
+        ("ttg.local_dealloc %empty : type\n%x = ttg.local_alloc : type\nttg.local_dealloc %full : type", ["%empty"]),
+        ("ttg.local_dealloc %empty : type\nttg.local_dealloc %full : type", []),
+    ],
+)
+def test_a_barrier_whose_memory_may_be_given_away(ending, found):
+    assert exposed_barriers(f"{BARRIERS}{ending}\ntt.return") == found

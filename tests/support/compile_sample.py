@@ -12,6 +12,7 @@ import sys
 import torch
 import triton
 
+from support.barriers import exposed_barriers
 from support.descriptors import unset_descriptors
 from support.pipelines import overwritten_operands
 from support.readers import overtaken_reads
@@ -87,6 +88,7 @@ def main(arch, seed):
             report["overwritten"] = overwritten_operands(compiled.asm["ttgir"]) if code else []
             if ".hopper." in name:
                 report["overtaken"] = overtaken_reads(code)
+                report["exposed"] = exposed_barriers(compiled.asm["ttgir"])
                 # A copy with a cache policy names it as a further descriptor.
                 found = [kind for kind, copy in COPIES.items() if re.search(rf"{copy}.*desc\[", code)]
                 report["hints"] = {"asked": sorted(launch.evict_first), "found": found}

@@ -16,7 +16,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from trinorm.runtime.internals import aggregating, mend_leak_through, reinterpreting
+from trinorm.runtime.internals import aggregating, keeping_alive, mend_leak_through, reinterpreting
 from trinorm.runtime.plan.launch import Described
 
 __all__ = [
@@ -27,6 +27,7 @@ __all__ = [
     "fence_async_shared",
     "gl",
     "gluon",
+    "keep_alive",
     "mbarrier",
     "reinterpret",
     "tma",
@@ -43,6 +44,7 @@ tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 tma_store_wait = tma.store_wait
 aggregate = aggregating(gluon)
 reinterpret = reinterpreting(gl.shared_memory_descriptor)
+keep_alive = keeping_alive(gl.shared_memory_descriptor)
 mend_leak_through(gl.BlockedLayout)
 
 _DTYPES = {torch.bfloat16: gl.bfloat16, torch.float16: gl.float16, torch.float32: gl.float32}

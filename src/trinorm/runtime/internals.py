@@ -394,6 +394,11 @@ def reinterpreting(descriptor_type: Any) -> Any:
     return getattr(descriptor_type, "reinterpret", None) or descriptor_type._reinterpret
 
 
+def keeping_alive(descriptor_type: Any) -> Any:
+    """Their method for a use that takes no instruction. On a release without it, the portable kernels serve."""
+    return descriptor_type._keep_alive
+
+
 def mend_leak_through(layout_type: Any) -> None:
     """Triton 3.9 never frees its layout classes. They lead to its compiler, which it then reports as leaked at exit.
 

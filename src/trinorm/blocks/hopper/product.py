@@ -10,7 +10,7 @@ from torch import Tensor
 from trinorm.blocks.hopper.launching import BLOCK_BYTES, THREE_WARPGROUPS
 from trinorm.blocks.hopper.layouts import as_matrix, halves, new_buffers, product_layout
 from trinorm.blocks.hopper.linear import new_sum
-from trinorm.blocks.hopper.ring import new_ring
+from trinorm.blocks.hopper.ring import keep_barriers, new_ring
 from trinorm.blocks.hopper.scheduler import release_next_kernel, wait_for_earlier_kernels
 from trinorm.blocks.hopper.staging import publish, wait_for_staging
 from trinorm.blocks.triton.product import transposition
@@ -242,3 +242,4 @@ def multiply_hopper_kernel(Left, Right, Out, tiles, depth, scale, S: gl.constexp
         [1],
         [40],
     )
+    keep_barriers(ring)

@@ -1,6 +1,6 @@
 """Barriers, and the ring of slots through which one warp feeds the others."""
 
-from trinorm.runtime.gluon import aggregate, gl, gluon, mbarrier
+from trinorm.runtime.gluon import aggregate, gl, gluon, keep_alive, mbarrier
 
 
 @gluon.jit
@@ -65,3 +65,19 @@ class Ring:
 @gluon.jit
 def new_ring(SLOTS: gl.constexpr, CONSUMERS: gl.constexpr):
     return Ring(new_barriers(SLOTS), new_barriers(SLOTS, CONSUMERS), gl.to_tensor(0), gl.to_tensor(0))
+
+
+@gluon.jit
+def keep_barriers(memory):
+    """A kernel's last step, for every barrier and ring in these nested tuples.
+
+    Otherwise the compiler gives a barrier's memory to other data after its last use, and at once if it has none. But
+    the hardware may write the barrier there at any later time, and its bits are those of a NaN.
+    """
+    if isinstance(memory, gl.tuple):
+        for index in gl.static_range(len(memory)):
+            keep_barriers(memory[index])
+    elif isinstance(memory, Ring):
+        keep_barriers((memory.full, memory.empty))
+    elif isinstance(memory, gl.shared_memory_descriptor) and memory.dtype == gl.int64:
+        keep_alive(memory)

@@ -1,6 +1,7 @@
 """Who does which tile, and when a kernel may start."""
 
 from trinorm.blocks.hopper.layouts import PLAIN, THREADS
+from trinorm.blocks.hopper.ring import keep_barriers
 from trinorm.runtime.gluon import aggregate, barrier, gl, gluon
 
 
@@ -35,6 +36,7 @@ def run_workers(worker: gl.constexpr, arguments, WORKERS: gl.constexpr, S: gl.co
             [4, 4],
             [168, 168],
         )
+    keep_barriers(arguments)
 
 
 @gluon.jit
@@ -45,6 +47,7 @@ def run_fed_workers(worker: gl.constexpr, feeder: gl.constexpr, arguments, S: gl
         [4, 1],
         [240, 24],
     )
+    keep_barriers(arguments)
 
 
 @gluon.jit

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from trinorm.blocks.hopper.layouts import CHANNELS, PLAIN, ROWS, as_matrix, new_buffers
 from trinorm.blocks.hopper.linear import new_sum
-from trinorm.blocks.hopper.ring import new_ring
+from trinorm.blocks.hopper.ring import keep_barriers, new_ring
 from trinorm.ops.attention.hopper.sweep import exponential, read_vector, release_after_loads, start_products, to_logits
 from trinorm.ops.attention.problem import Key, Problem, Upstream
 from trinorm.ops.attention.triton.bias_backward import new_shares
@@ -176,3 +176,4 @@ def bias_backward_hopper_kernel(
         [4, 1],
         [232, 40],
     )
+    keep_barriers(memory)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from trinorm.blocks.hopper.layouts import PLAIN, as_matrix, indices, new_buffers, product_layout, widen
 from trinorm.blocks.hopper.linear import as_operand, new_sum
-from trinorm.blocks.hopper.ring import new_ring
+from trinorm.blocks.hopper.ring import keep_barriers, new_ring
 from trinorm.blocks.triton.softmax import LOG2E
 from trinorm.ops.attention.problem import Key, Problem
 from trinorm.runtime.device import DeviceFacts
@@ -238,6 +238,7 @@ def run(worker: gl.constexpr, tensors, tiles, more, S: gl.constexpr):
             ],
             [4, 4, 4, 1], [112, 112, 112, 32],
         )  # fmt: skip
+    keep_barriers(memory)
 
 
 @gluon.jit

@@ -14,7 +14,7 @@ from trinorm.blocks.hopper.launching import THREE_WARPGROUPS, TWO_WARPGROUPS
 from trinorm.blocks.hopper.layouts import BLOCK, CHANNELS, ROWS, as_matrix, indices, new_buffers, product_layout, widen
 from trinorm.blocks.hopper.linear import as_operand, new_sum
 from trinorm.blocks.hopper.projection import start_product_of_parts
-from trinorm.blocks.hopper.ring import new_barriers
+from trinorm.blocks.hopper.ring import keep_barriers, new_barriers
 from trinorm.blocks.hopper.scheduler import release_next_kernel, wait_for_earlier_kernels
 from trinorm.blocks.triton.halves import parts_of, scale_of
 from trinorm.blocks.triton.softmax import COARSE, LOG2E, LOWEST
@@ -221,3 +221,4 @@ def tokens_hopper_kernel(
         out = gl.where((total == 0)[:, None], mean / gl.where(kept == 0, keys, kept), out)
     out *= exact_sigmoid(gates.to(gl.float32))
     gl.store(start_of(Out, out_strides, line, query, ALIGNMENT) + channel, out, inside)
+    keep_barriers(sources)

@@ -11,7 +11,7 @@ from trinorm.blocks.hopper.layouts import SWIZZLED, indices, new_buffers, produc
 from trinorm.blocks.hopper.linear import as_operand, new_sum
 from trinorm.blocks.hopper.loader import open_loader
 from trinorm.blocks.hopper.norm import center, normalized_block
-from trinorm.blocks.hopper.ring import new_barriers
+from trinorm.blocks.hopper.ring import keep_barriers, new_barriers
 from trinorm.blocks.hopper.scheduler import locate, wait_for_earlier_kernels
 from trinorm.blocks.hopper.staging import publish
 from trinorm.runtime.arithmetic import operand_dtype
@@ -56,7 +56,8 @@ def pair_bias_hopper_kernel(
 ):
     dtype: gl.constexpr = Bias.dtype.element_ty if PARTS == 1 else gl.bfloat16
     weights = gl.allocate_shared_memory(dtype, [BLOCKS * PARTS, 16, 64], SWIZZLED)
-    zs = open_loader(Z, new_buffers(Z, BLOCKS), new_barriers(), 0, BLOCKS)
+    buffers, ready = new_buffers(Z, BLOCKS), new_barriers()
+    zs = open_loader(Z, buffers, ready, 0, BLOCKS)
     rows, columns, stride = Z.shape[1], Z.shape[2], gl.num_programs(0)
     tiles_per_row, padded = gl.cdiv(columns, 64), gl.cdiv(columns, 16).to(gl.int64) * 16
     wait_for_earlier_kernels()
@@ -90,3 +91,4 @@ def pair_bias_hopper_kernel(
         column, head = (place[2] + indices(bias, 0))[:, None], indices(bias, 1)[None, :]
         offset = ((place[0] * HEADS + head).to(gl.int64) * rows + place[1]) * padded + column
         gl.store(Bias + offset, gl.where(column < columns, bias, 0.0), (column < padded) & (head < HEADS))
+    keep_barriers(ready)

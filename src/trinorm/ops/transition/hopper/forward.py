@@ -4,7 +4,7 @@ from trinorm.blocks.hopper.layouts import PLAIN, new_buffers, product_layout, wi
 from trinorm.blocks.hopper.linear import new_sum, to_operand
 from trinorm.blocks.hopper.loader import request
 from trinorm.blocks.hopper.norm import affine, load_norm, standardize
-from trinorm.blocks.hopper.ring import new_barriers
+from trinorm.blocks.hopper.ring import keep_barriers, new_barriers
 from trinorm.blocks.hopper.scheduler import wait_for_earlier_kernels
 from trinorm.blocks.hopper.staging import publish
 from trinorm.blocks.hopper.tiles import load_mask
@@ -114,3 +114,4 @@ def transition_hopper_kernel(
             [4, 4, 1],
             [160, 160, 24],
         )
+    keep_barriers((chunks.ring, memory))

@@ -5,6 +5,7 @@ from torch import Tensor
 from trinorm.blocks.hopper.layouts import PLAIN, indices, new_buffers, product_layout, widen
 from trinorm.blocks.hopper.linear import new_sum, start_product, to_operand
 from trinorm.blocks.hopper.norm import affine, load_norm, spread, standardize, through_standardize
+from trinorm.blocks.hopper.ring import keep_barriers
 from trinorm.blocks.hopper.scheduler import wait_for_earlier_kernels
 from trinorm.blocks.hopper.staging import open_staging
 from trinorm.blocks.hopper.tiles import load_mask, prefetch_tile
@@ -170,3 +171,4 @@ def transition_input_gradient_kernel(
         [4, 1],
         [240, 24],
     )
+    keep_barriers(chunks.ring)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from trinorm.blocks.hopper.layouts import BLOCK, ROWS, SWIZZLED, indices, new_buffers
 from trinorm.blocks.hopper.linear import new_sum, start_product
-from trinorm.blocks.hopper.ring import Ring, new_barriers
+from trinorm.blocks.hopper.ring import Ring, keep_barriers, new_barriers
 from trinorm.blocks.hopper.staging import publish
 from trinorm.ops.transition.hopper.hidden import hidden_layer, map_gradients
 from trinorm.ops.transition.packing import Packed, map_names, new_shares
@@ -151,3 +151,4 @@ def transition_weight_gradients_kernel(
         [4, 1],
         [240, 24],
     )
+    keep_barriers((loaded, remade, summed))

@@ -24,7 +24,7 @@ from trinorm.blocks.hopper.linear import (
 )
 from trinorm.blocks.hopper.loader import request
 from trinorm.blocks.hopper.norm import affine, load_norm, standardize, through_affine, through_standardize
-from trinorm.blocks.hopper.ring import new_barriers
+from trinorm.blocks.hopper.ring import keep_barriers, new_barriers
 from trinorm.blocks.hopper.scale import load_scale, scale_form
 from trinorm.blocks.hopper.scheduler import advance, locate, wait_for_earlier_kernels
 from trinorm.blocks.hopper.staging import publish
@@ -194,3 +194,4 @@ def finish_backward_hopper_kernel(
     if S.summing:
         store_sums(Sums, S.sums_length, (out_sum, gate_sum) + norm_sums + (bias_sums if S.has_bias else ()))
     tma_store_wait(0)
+    keep_barriers((inputs_ready, dy_ready))

@@ -27,7 +27,7 @@ from trinorm.blocks.hopper.linear import (
 )
 from trinorm.blocks.hopper.loader import request
 from trinorm.blocks.hopper.norm import affine, load_norm, spread, standardize, through_affine, through_standardize
-from trinorm.blocks.hopper.ring import new_barriers
+from trinorm.blocks.hopper.ring import keep_barriers, new_barriers
 from trinorm.blocks.hopper.scheduler import advance, locate, wait_for_earlier_kernels
 from trinorm.blocks.hopper.staging import publish
 from trinorm.blocks.hopper.sums import new_vector_sums, store_sums
@@ -226,3 +226,4 @@ def project_backward_hopper_kernel(
     if S.summing:
         store_sums(Sums, S.sums_length, (value_sum, gate_sum) + norm_sums + (bias_sums if S.has_bias else ()))
     tma_store_wait(0)
+    keep_barriers((x_ready, upstream_ready, dz_ready))
