@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypedDict
 
 import typer
 
@@ -15,10 +15,19 @@ from trinorm.tuning import storage
 from trinorm.tuning.buckets import buckets_of, on_every_backend, usual_passes
 from trinorm.tuning.lookup import Source, choose, fitting_config, read_sources
 from trinorm.tuning.settings import NO_FOLDER, read_settings
-from trinorm.tuning.table import Entry, Table, entry_id, fields_of, format_export, read_export
+from trinorm.tuning.table import Entry, Fields, Table, entry_id, fields_of, format_export, read_export
 from trinorm.tuning.tunable import Tunable
 
 app = typer.Typer(no_args_is_help=True, help="Show, remove, export and import tuning tables.")
+
+
+class _Row(TypedDict):
+    kernel: str
+    key: Fields
+    config: Fields
+    source: str
+    gpu: str | None
+    skipped: str | None
 
 
 @app.command()
@@ -99,11 +108,11 @@ def import_(file: Annotated[Path, typer.Argument(help="An export, or one table."
     _report("Imported", tables, "from", file, as_json)
 
 
-def _entry_line(row: dict[str, Any]) -> str:
+def _entry_line(row: _Row) -> str:
     return f"{row['kernel']} {spelled(row['key'])} -> {spelled(row['config'])} ({_provenance(row)})"
 
 
-def _summary(rows: Sequence[dict[str, Any]]) -> Iterator[str]:
+def _summary(rows: Sequence[_Row]) -> Iterator[str]:
     counts = Counter((row["kernel"], _provenance(row)) for row in sorted(rows, key=lambda row: row["kernel"]))
     for (kernel, provenance), count in counts.items():
         yield f"{kernel}: {counted(count, 'entry', 'entries')} ({provenance})"
@@ -111,7 +120,7 @@ def _summary(rows: Sequence[dict[str, Any]]) -> Iterator[str]:
         yield "`trinorm cache show --all` lists every entry.\n"
 
 
-def _provenance(row: dict[str, Any]) -> str:
+def _provenance(row: _Row) -> str:
     gpu = f": {row['gpu']}" if row["gpu"] else ""
     return row["source"] + gpu + (f", skipped: {row['skipped']}" if row["skipped"] else "")
 
@@ -128,7 +137,7 @@ def _describe(table: Table) -> dict[str, Any]:
     return {"gpu": fields_of(table.gpu), "triton": table.triton, "entries": len(table.entries)}
 
 
-def _row(entry: Entry, source: Source | None, skipped: str | None = None) -> dict[str, Any]:
+def _row(entry: Entry, source: Source | None, skipped: str | None = None) -> _Row:
     return {
         "kernel": entry.kernel,
         "key": entry.key,
@@ -139,11 +148,11 @@ def _row(entry: Entry, source: Source | None, skipped: str | None = None) -> dic
     }
 
 
-def _all_rows(sources: Sequence[Source]) -> Iterator[dict[str, Any]]:
+def _all_rows(sources: Sequence[Source]) -> Iterator[_Row]:
     return (_row(entry, source) for source in sources for entry in source.table.entries.values())
 
 
-def _rows_for_gpu(sources: Sequence[Source], facts: DeviceFacts) -> Iterator[dict[str, Any]]:
+def _rows_for_gpu(sources: Sequence[Source], facts: DeviceFacts) -> Iterator[_Row]:
     """Each entry that look-up uses or has to skip, then the heuristic's choice for the usual keys that have none."""
     passes = usual_passes(OPERATIONS)
     tunables = {bucket.tunable for bucket in on_every_backend(passes, facts)}

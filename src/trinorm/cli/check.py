@@ -3,8 +3,8 @@
 import math
 import platform
 import textwrap
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Literal, TypedDict
 
 import torch
 import typer
@@ -23,13 +23,34 @@ from trinorm.runtime.torch.tie import tie
 from trinorm.runtime.verify.random_pass import draw, evaluate, relative_error, widened
 from trinorm.tuning.lookup import read_sources
 from trinorm.tuning.settings import read_settings
-from trinorm.tuning.table import Gpu, fields_of
+from trinorm.tuning.table import Fields, Gpu, fields_of
 
 # Plain PyTorch has no TF32 for one call, and the kernels make each fp32 product from three TF32 ones.
 _LEAST_LIMITS = {"tf32": 2**-10, "ieee": 1e-6}
 _WITHOUT_TRITON = (
     "Triton is not installed. PyTorch's builds for GPUs on Linux bring it: install one of them with its dependencies."
 )
+
+
+class _Result(TypedDict):
+    operation: str
+    mode: Literal["inference", "training"]
+    backends: list[str]
+    passed_over: dict[str, str]
+    status: Literal["ok", "wrong", "failed"]
+    error: float | None
+    limit: float | None
+    failure: str | None
+
+
+class _Report(TypedDict):
+    versions: dict[str, str | None]
+    gpu: Fields | None
+    backend: str
+    tuning: str
+    tables: list[dict[str, str]]
+    operations: list[_Result]
+    ok: bool
 
 
 def check(as_json: AsJson = False) -> None:
@@ -48,7 +69,7 @@ def check(as_json: AsJson = False) -> None:
             for operation, case in cases
             for training in ((False, True) if operation.trains else (False,))
         ]
-    report = {
+    report: _Report = {
         "versions": _versions(),
         "gpu": fields_of(Gpu.of(gpu)) if gpu else None,
         "backend": backend,
@@ -79,9 +100,8 @@ def _versions() -> dict[str, str | None]:
     }
 
 
-def _examine(operation: Operation, case: Case, device: torch.device, training: bool) -> dict[str, Any]:
+def _examine(operation: Operation, case: Case, device: torch.device, training: bool) -> _Result:
     """Judge against float64, allowing about twice the error of plain PyTorch in the same dtype, or else one ulp."""
-    result = {"operation": case.name, "mode": "training" if training else "inference"}
     inputs, failure = draw(operation, case, device), None
     options = operation.settle(inputs, case.autocast, case.arguments)
     forget_plans()
@@ -90,19 +110,26 @@ def _examine(operation: Operation, case: Case, device: torch.device, training: b
             ours = evaluate(operation, inputs, options, training, tie(operation))
         except Exception as error:
             failure = f"{type(error).__name__}: {error}"
-    served = {
+    result: _Result = {
+        "operation": case.name,
+        "mode": "training" if training else "inference",
         "backends": list(dict.fromkeys(route.backend for route in routes)) or ([] if failure else ["torch"]),
         "passed_over": {backend: why for route in routes for backend, why in route.passed_over.items()},
+        "status": "failed",
+        "error": None,
+        "limit": None,
+        "failure": failure,
     }
     if failure:
-        return {**result, **served, "status": "failed", "error": None, "limit": None, "failure": failure}
+        return result
     eager = evaluate(operation, inputs, options, training)
     exact = evaluate(operation, *widened(inputs, options, torch.float64), training)
     least = _LEAST_LIMITS.get(getattr(resolved(options, device), "arithmetic", ""), 0.0)
     judged = [_error_and_limit(ours[name], eager[name], exact[name], least) for name in exact]
     worst, limit = max(judged, key=lambda pair: pair[0] / pair[1])
-    verdict = {"status": "ok" if worst <= limit else "wrong", "error": worst if math.isfinite(worst) else None}
-    return {**result, **served, **verdict, "limit": limit, "failure": None}
+    result["status"] = "ok" if worst <= limit else "wrong"
+    result["error"], result["limit"] = worst if math.isfinite(worst) else None, limit
+    return result
 
 
 def _error_and_limit(ours: Tensor, eager: Tensor, exact: Tensor, least: float) -> tuple[float, float]:
@@ -113,10 +140,10 @@ def _error_and_limit(ours: Tensor, eager: Tensor, exact: Tensor, least: float) -
     return math.inf if math.isnan(error) else error, limit
 
 
-def _print(report: Mapping[str, Any]) -> None:
+def _print(report: _Report) -> None:
     typer.echo(", ".join(f"{name} {version or 'none'}" for name, version in report["versions"].items()))
     gpu = report["gpu"]
-    card = gpu and f"{gpu['name']}, {gpu['arch']}, {gpu['sm_count']} SMs, {gpu['memory'] / 2**30:.0f} GiB"
+    card = gpu and f"{gpu['name']}, {gpu['arch']}, {gpu['sm_count']} SMs, {int(gpu['memory']) / 2**30:.0f} GiB"
     typer.echo(f"Device: {card or 'CPU (torch finds no GPU)'}")
     typer.echo(f"TRINORM_BACKEND: {report['backend']}, TRINORM_TUNING: {report['tuning']}")
     for table in report["tables"]:
@@ -124,7 +151,7 @@ def _print(report: Mapping[str, Any]) -> None:
     results = report["operations"]
     listing = plain_table("operation", "mode", "back end", "error", "limit", "result")
     for result in results:
-        figures = ("" if result[name] is None else f"{result[name]:.1e}" for name in ("error", "limit"))
+        figures = ("" if figure is None else f"{figure:.1e}" for figure in (result["error"], result["limit"]))
         listing.add_row(result["operation"], result["mode"], ", ".join(result["backends"]), *figures, result["status"])
     console().print("", listing, "")
     for note in _notes(results):
@@ -139,7 +166,7 @@ def _print(report: Mapping[str, Any]) -> None:
         typer.echo("All results are right.")
 
 
-def _notes(results: Sequence[Mapping[str, Any]]) -> list[str]:
+def _notes(results: Sequence[_Result]) -> list[str]:
     affected: dict[tuple[str, str], dict[str, None]] = {}
     for result in results:
         causes = [(f"Not {backend}", textwrap.shorten(why, 200)) for backend, why in result["passed_over"].items()]

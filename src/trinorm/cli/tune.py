@@ -4,7 +4,7 @@ import enum
 import statistics
 import time
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, TypedDict
 
 import torch
 import typer
@@ -20,7 +20,7 @@ from trinorm.tuning.buckets import Bucket, buckets_of, on_every_backend, usual_p
 from trinorm.tuning.lookup import choose, read_sources
 from trinorm.tuning.settings import Settings, read_settings, warn_if_results_are_ephemeral, warn_once
 from trinorm.tuning.store import forget_tables
-from trinorm.tuning.table import Gpu, fields_of
+from trinorm.tuning.table import Fields, Gpu, fields_of
 from trinorm.tuning.tuner import Outcome, Task
 
 _INTERRUPTED = 130
@@ -30,6 +30,39 @@ class Dtype(enum.Enum):
     bfloat16 = "bfloat16"
     float16 = "float16"
     float32 = "float32"
+
+
+class _Previous(TypedDict):
+    source: str
+    config: Fields
+    us: float | None
+
+
+class _Rejected(TypedDict):
+    config: Fields
+    cause: str
+
+
+class _Result(TypedDict):
+    kernel: str
+    key: Fields
+    config: Fields | None
+    us: float | None
+    previous: _Previous
+    speedup: float | None
+    failure: str | None
+    timed: list[dict[str, Fields | float]]
+    skipped: list[_Rejected]
+    wrong: list[_Rejected]
+
+
+class _Report(TypedDict):
+    gpu: str
+    triton: str | None
+    table: str
+    seconds: float
+    planned: int
+    buckets: list[_Result]
 
 
 def tune(
@@ -54,7 +87,7 @@ def tune(
         warn_if_results_are_ephemeral(settings)
         outcomes = _run(tasks, settings, facts)
         forget_tables()
-    report = {
+    report: _Report = {
         "gpu": facts.name,
         "triton": triton_version(),
         "table": str(settings.folder / Gpu.of(facts).file_name),
@@ -130,7 +163,7 @@ def _run(tasks: Sequence[Task], settings: Settings, facts: DeviceFacts) -> list[
     return outcomes
 
 
-def _describe(outcome: Outcome, facts: DeviceFacts) -> dict[str, Any]:
+def _describe(outcome: Outcome, facts: DeviceFacts) -> _Result:
     task, ranking = outcome.task, outcome.ranking
     times = ranking.microseconds if ranking else {}
     now, before = times.get(outcome.winner), times.get(task.incumbent.config)
@@ -148,11 +181,11 @@ def _describe(outcome: Outcome, facts: DeviceFacts) -> dict[str, Any]:
     }
 
 
-def _with_causes(configs: Mapping[Any, str]) -> list[dict[str, Any]]:
+def _with_causes(configs: Mapping[Any, str]) -> list[_Rejected]:
     return [{"config": fields_of(config), "cause": cause} for config, cause in configs.items()]
 
 
-def _line(bucket: Mapping[str, Any]) -> str:
+def _line(bucket: _Result) -> str:
     name, source = f"{bucket['kernel']} {spelled(bucket['key'])}", bucket["previous"]["source"]
     if bucket["failure"]:
         return f"{name}: not tuned, {bucket['failure']}"
@@ -162,7 +195,7 @@ def _line(bucket: Mapping[str, Any]) -> str:
     return f"{name}: {bucket['us']:.1f} µs, {gain} the previous choice ({source})"
 
 
-def _print_summary(report: Mapping[str, Any]) -> None:
+def _print_summary(report: _Report) -> None:
     tuned = [bucket for bucket in report["buckets"] if not bucket["failure"]]
     summary = plain_table("kernel", "buckets", "changed", "mean speed-up", "largest")
     for kernel in dict.fromkeys(bucket["kernel"] for bucket in tuned):

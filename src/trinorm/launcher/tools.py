@@ -4,7 +4,7 @@ import contextlib
 import functools
 import importlib.util
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -15,6 +15,7 @@ from trinorm import compat
 from trinorm.launcher.checkpoints import hasten_boltz, hasten_protenix, is_boltzs_command
 from trinorm.launcher.collector import defer_full_collections, leave_imports_alone
 from trinorm.launcher.imports import around_first_import, where_missing
+from trinorm.launcher.options import RunOptions
 from trinorm.launcher.precompile.start import start
 from trinorm.launcher.truncated_normal import TruncatedNormal
 
@@ -27,7 +28,7 @@ _INITIALIZERS = {
 }
 
 
-def prepare(options: Mapping[str, Any], notice: Callable[[nn.Module], None]) -> None:
+def prepare(options: RunOptions, notice: Callable[[nn.Module], None]) -> None:
     # A tool's own command has begun to import it before torch, and its model's first call ends its start.
     if not sys.modules.keys().isdisjoint((*_INITIALIZERS, "runner.batch_inference")):
         defer_full_collections()
@@ -46,7 +47,7 @@ def prepare(options: Mapping[str, Any], notice: Callable[[nn.Module], None]) -> 
 
 
 @contextlib.contextmanager
-def _as_the_tool_starts(tool: str, options: Mapping[str, Any], module: ModuleType) -> Iterator[None]:
+def _as_the_tool_starts(tool: str, options: RunOptions, module: ModuleType) -> Iterator[None]:
     start(tool, options)
     yield
     leave_imports_alone()

@@ -4,9 +4,8 @@ import inspect
 import os
 import threading
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from types import FrameType
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +15,7 @@ from trinorm.launcher.collector import resume_full_collections
 from trinorm.launcher.counts import Counts
 from trinorm.launcher.first_calls import before_first_call, is_settled, settle
 from trinorm.launcher.ledger import Ledger
+from trinorm.launcher.options import RunOptions
 from trinorm.patch.api import patch, unpatch
 from trinorm.patch.report import tally_of_skipped
 from trinorm.patch.state import recipe_of
@@ -25,14 +25,14 @@ from trinorm.runtime.signals import raise_if_interruption
 from trinorm.runtime.torch.tracing import is_capturing, needs_reference
 
 
-def start(options: Mapping[str, Any], ledger: Ledger) -> None:
+def start(options: RunOptions, ledger: Ledger) -> None:
     notice = _Watch(options, Counts(ledger)).notice
     tools.prepare(options, notice)
     before_first_call(notice)
 
 
 class _Watch:
-    def __init__(self, options: Mapping[str, Any], counts: Counts) -> None:
+    def __init__(self, options: RunOptions, counts: Counts) -> None:
         self._options, self._counts = options, counts
         self._renew_lock()
         os.register_at_fork(after_in_child=self._renew_lock)

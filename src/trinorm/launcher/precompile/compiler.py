@@ -10,13 +10,13 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable
 from concurrent.futures import ProcessPoolExecutor
-from typing import Any
 
 import torch
 import triton
 
+from trinorm.launcher.options import RunOptions
 from trinorm.launcher.precompile import calls
 from trinorm.runtime.backend import BACKENDS, CannotServe, device_obstacle, requested_backend
 from trinorm.runtime.device import DeviceFacts, device_facts
@@ -32,7 +32,7 @@ _MOST_WORKERS = 12
 _launches: list[Launch] = []
 
 
-def calls_of(tool: str, options: Mapping[str, Any]) -> list[Call]:
+def calls_of(tool: str, options: RunOptions) -> list[Call]:
     overrides = {"arithmetic": options["precision"], "low_memory": options["memory"] == "low"}
     overrides = {name: value for name, value in overrides.items() if value}
     sizes = [calls.Sizes.of(tokens, atoms, _SEQUENCES) for tokens, atoms in _LENGTHS]

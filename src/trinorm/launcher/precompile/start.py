@@ -8,12 +8,11 @@ import json
 import os
 import subprocess
 import sys
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
 
+from trinorm.launcher.options import RunOptions
 from trinorm.launcher.precompile.calls import file_of
 
 _COMPILER = Path(__file__).with_name("compiler.py")
@@ -21,7 +20,7 @@ _COMPILER = Path(__file__).with_name("compiler.py")
 _running: list[subprocess.Popen[bytes]] = []
 
 
-def start(tool: str, options: Mapping[str, Any]) -> None:
+def start(tool: str, options: RunOptions) -> None:
     triton = importlib.util.find_spec("triton")
     # Unlike `is_available`, counting the GPUs leaves a later fork able to use them.
     if not (triton and triton.origin and torch.cuda.device_count()) or os.environ.get("TRINORM_BACKEND") == "torch":
@@ -44,7 +43,7 @@ def start(tool: str, options: Mapping[str, Any]) -> None:
         print("trinorm: Compiling kernels in the background. Later runs find them on disk.", file=sys.stderr)
 
 
-def _receipt(tool: str, triton: str, options: Mapping[str, Any]) -> Path:
+def _receipt(tool: str, triton: str, options: RunOptions) -> Path:
     """It lies in Triton's cache, so that both are emptied together. Installing trinorm or Triton renames it."""
     home = os.environ.get("TRITON_HOME") or os.path.expanduser("~")
     folder = Path(os.environ.get("TRITON_CACHE_DIR") or os.path.join(home, ".triton", "cache"))
