@@ -8,7 +8,7 @@ import trinorm
 from trinorm.bench.case import Draw
 from trinorm.bench.measure import measure
 from trinorm.bench.report import Report
-from trinorm.bench.suites import SUITES, load_suite, update_definition
+from trinorm.bench.suites import SUITES, boltz_model, load_suite, prediction, update_definition
 from trinorm.bench.suites.update_case import Update
 from trinorm.cli import app
 
@@ -154,3 +154,21 @@ def test_bad_arguments_are_refused_before_anything_runs(arguments, cause, bench,
     assert cause in result.output
     assert "contender" not in result.output
     assert not list(tmp_path.iterdir())
+
+
+def test_sharpened_attention_has_the_logits_that_were_asked_for():
+    pairformer = pytest.importorskip("boltz.model.layers.pairformer", exc_type=ImportError)
+    layer = boltz_model.randomized(pairformer.PairformerNoSeqLayer(16, 0.0, 8, 2), Draw(CPU))
+    z, mask, reached = torch.randn(1, 4, 4, 16), torch.ones(1, 4, 4), []
+
+    def note(attention, inputs):
+        q, k, _ = attention._prep_qkv(*inputs[:2], apply_scale=True)
+        reached.append((q @ k.mT).abs().max().item())
+
+    with torch.inference_mode():
+        with prediction.sharpening(layer, 150):
+            layer(z, mask)
+        for attention in (layer.tri_att_start, layer.tri_att_end):
+            attention.mha.register_forward_pre_hook(note)
+        layer(z, mask)
+    assert reached == pytest.approx([150, 150], rel=1e-3)

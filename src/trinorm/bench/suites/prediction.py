@@ -1,5 +1,6 @@
 """A whole Boltz-2 prediction with random weights: patched, on cuEquivariance, and in BioNeMo Inference Runtime."""
 
+import contextlib
 import copy
 import itertools
 import time
@@ -27,6 +28,7 @@ _PARTS = {
     "confidence_module": "confidence",
 }
 _MOST_EXACT_TOKENS = 384  # beyond these, a run in fp32 would take much of the suite's time
+_TRAINED_LOGIT = 150  # others report 100 to 200 in trained models
 
 
 class _Effort(NamedTuple):
@@ -84,11 +86,29 @@ def _peer(device: torch.device) -> str:
     return "cuEquivariance" if device.type == "cuda" and find_spec("cuequivariance_ops_torch") else "eager"
 
 
+@contextlib.contextmanager
+def sharpening(model: Any, largest: float) -> Iterator[None]:
+    """A call scales each triangle attention's queries, so that the logits of its first rows reach this size."""
+
+    def scale(attention: Any, inputs: Sequence[torch.Tensor]) -> None:
+        maps, heads = (attention.linear_q, attention.linear_k), (attention.no_heads, -1)
+        q, k = (linear(inputs[0][0, :4]).unflatten(-1, heads).transpose(1, 2) for linear in maps)
+        attention.linear_q.weight.mul_(largest * q.shape[-1] ** 0.5 / (q @ k.mT).abs().max())
+        torch.clear_autocast_cache()
+
+    with contextlib.ExitStack() as hooks:
+        for name, module in model.named_modules():
+            if name.endswith(".mha"):
+                hooks.enter_context(module.register_forward_pre_hook(scale))
+        yield
+
+
 class _Bench:
     """Its models are built once for all cases."""
 
-    def __init__(self, sizes: Mapping[str, Any], sequences: int, whole: _Effort) -> None:
+    def __init__(self, sizes: Mapping[str, Any], sequences: int, whole: _Effort, logits: float | None = None) -> None:
         self._sequences, self._whole, self._short = sequences, whole, _Effort(0, min(whole.num_sampling_steps, 10))
+        self._logits = logits
         self._boltz = cache(partial(random_model, sizes))
         self._bioir = cache(lambda device: bioir_model(self._boltz(device)))
         self._patched = cache(self._patch)
@@ -99,7 +119,8 @@ class _Bench:
 
     def contest(self, tokens: int, samples: int, device: torch.device) -> Contest:
         model, batch = self._boltz(device), features(tokens, self._sequences, Draw(device))
-        expected = _predicted(model, batch, 1, self._short, is_exact=tokens <= _MOST_EXACT_TOKENS)
+        with sharpening(model, self._logits) if self._logits else contextlib.nullcontext():
+            expected = _predicted(model, batch, 1, self._short, is_exact=tokens <= _MOST_EXACT_TOKENS)
 
         def contender(predict: Any, own: Callable[[], Any], prepares: bool = True) -> WithShortRun:
             run = partial(predict, own(), batch, samples)
@@ -109,7 +130,9 @@ class _Bench:
             return WithShortRun(partial(run, self._short), partial(run, self._whole))
 
         def errors(result: Mapping[str, Any]) -> dict[str, float]:
-            return {name: relative_error(result[name], expected[name]) for name in result if name != "parts"}
+            # Such logits amplify rounding in every layer, the unpatched model's too.
+            judged = ["radius"] if self._logits else [name for name in result if name != "parts"]
+            return {name: relative_error(result[name], expected[name]) for name in judged}
 
         contenders = {
             "trinorm": partial(contender, _predicted, partial(self._patched, device, None)),
@@ -125,11 +148,15 @@ class _Bench:
 
 
 def _cases(scale: Scale) -> Iterator[Case]:
-    bench = _Bench(TINY, 4, _Effort(1, 2)) if scale == "tiny" else _Bench(FULL, 4096, _Effort(3, 200))
+    sizes = (TINY, 4, _Effort(1, 2)) if scale == "tiny" else (FULL, 4096, _Effort(3, 200))
+    bench = _Bench(*sizes)
     full = (384, 1), (384, 5), (1024, 1), (1024, 5)
     for tokens, samples in {"full": full, "quick": full[:1], "tiny": ((8, 1),)}[scale]:
         name = f"{tokens} tokens" + f", {samples} samples" * (samples > 1)
         yield Case(name, partial(bench.contest, tokens, samples), clocks=("wall",))
+    if scale == "full":
+        sharp = _Bench(*sizes, logits=_TRAINED_LOGIT)
+        yield Case(f"1024 tokens, logits of {_TRAINED_LOGIT}", partial(sharp.contest, 1024, 1), clocks=("wall",))
 
 
 def _summary(rows: Sequence[Row]) -> Iterator[str]:
