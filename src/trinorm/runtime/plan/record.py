@@ -84,6 +84,7 @@ class Plan:
         self._overwrites = any(isinstance(result, str) for result in call.results.values())
         with self.once():
             given = {n: self.copy(own[n]) if _is_lazy(tensor) else own[n] for n, tensor in call.given.items()}
+        self._resolving = set(self._once)  # the copies of lazy inputs, which any other step may read
         results: dict[str, Any] = {}
         self._results: list[Any] = []
         for name, result in call.results.items():
@@ -124,7 +125,7 @@ class Plan:
         yield
         self._once |= set(map(id, self._steps)) - earlier
         if first:
-            self._steps.sort(key=lambda step: id(step) in earlier)
+            self._steps.sort(key=lambda step: (id(step) not in self._resolving, id(step) in earlier))
 
     def part(self, planner: Callable[..., None], *arguments: Any) -> None:
         """Record another operation's steps. Where its Hopper kernels cannot serve, its portable ones do."""
