@@ -1,5 +1,6 @@
 """The steps of the forward and backward passes. Once the bias is known, the rows are independent of each other."""
 
+import itertools
 import math
 from typing import Any, NamedTuple
 
@@ -48,7 +49,8 @@ def forward(plan: Plan, given: Tensors, results: Tensors, options: Options) -> N
     whole, packed = _prepare(plan, given, results["y"], None, options)
     plan.write_back(results["y"], oriented(whole.y, options))
     blocks = _blocks(whole, packed, inplace=results["y"] is given["x"])
-    buffers = _new_attended(plan, whole.cut(blocks[0]), packed) if results["qkv"] is None else _kept(results, whole)
+    longest = max(map(whole.cut, blocks), key=lambda rows: rows.x.shape[1])
+    buffers = _new_attended(plan, longest, packed) if results["qkv"] is None else _kept(results, whole)
     # With one block, one reading of x gives the bias too.
     bias = _bias(plan, given, results["pair"], whole, packed, buffers.qkv if len(blocks) == 1 else None)
     for rows in map(whole.cut, blocks):
@@ -177,8 +179,10 @@ def _blocks(whole: Rows, packed: Packed, *, inplace: bool) -> list[slice]:
     (batch, rows, length, _), is_low = whole.x.shape, packed.options.low_memory
     size = batch * rows * length * 4 * packed.hidden * packed.maps.itemsize
     count = max(8, ceil_div(size, _LOW_BYTES)) if is_low else ceil_div(size, _IN_PLACE_BYTES) if inplace else 1
-    step = round_up(ceil_div(rows, count), 4)  # the rows that Hopper's kernels take together
-    return [slice(start, start + step) for start in range(0, rows, step)]
+    # Hopper's kernels take four rows together, and a short last block would turn them away from the whole call.
+    groups = ceil_div(rows, 4)
+    bounds = sorted({4 * (groups * index // count) for index in range(count + 1)})
+    return list(itertools.starmap(slice, itertools.pairwise(bounds)))
 
 
 def _attended_shapes(rows: Rows, hidden: int, heads: int) -> list[tuple[int, ...]]:
