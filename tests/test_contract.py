@@ -154,6 +154,7 @@ def test_any_strides_after_a_contiguous_call(subject, layout):
     subject.assert_accurate(subject.fused(**subject.changed(layout)))
 
 
+@those_with(lambda operation: True)
 def test_the_lazy_negative_bit(subject):
     negated = subject.changed(lambda tensor: torch._neg_view(-tensor) if tensor.is_floating_point() else tensor)
     assert_same(subject.fused(**negated), subject.results())
@@ -238,16 +239,17 @@ def test_a_run_gives_the_bits_of_single_calls(subject):
             assert_same(run(*given.values())[0], subject.fused(False, **given)[operation.outputs[0]])
 
 
+@those_with(lambda operation: operation.overwrites)
 def test_in_place_gives_the_same_bits(subject):
-    if not subject.operation.overwrites:
-        pytest.skip("it has no in-place form")
     expected, tensors = subject.fused(False), subject.inputs | subject.changed(torch.clone)
     options, target = subject.options, subject.operation.overwrites[subject.operation.outputs[0]]
 
     def in_place(*tensors):
         return subject.tied(tensors, options, True)[0]
 
-    for call in (in_place, torch.compile(in_place, fullgraph=True, backend="aot_eager")):
+    # Without operators, a compiler gets the reference.
+    compiled = [torch.compile(in_place, fullgraph=True, backend="aot_eager")] * subject.operation.has_operators
+    for call in (in_place, *compiled):
         given = tensors | {target: subject.inputs[target].clone()}
         call(*given.values())
         assert torch.equal(given[target], expected[subject.operation.outputs[0]])

@@ -15,8 +15,16 @@ os.environ["CUDA_VISIBLE_DEVICES"] = ""
 import torch
 
 sys.path.append(str(Path(__file__).resolve().parent.parent))
+
+
+def _layer_norm_in_fp32(*arguments):
+    with torch.autocast("cpu", enabled=False):
+        return torch.layer_norm(*(each.float() if torch.is_tensor(each) else each for each in arguments))
+
+
 # What CUDA's autocast does and the CPU's does not. trinorm reads this when it is imported.
-torch.library.register_autocast("aten::layer_norm", "cpu", torch.float32)
+_LIBRARY = torch.library.Library("aten", "IMPL")
+_LIBRARY.impl("layer_norm", _layer_norm_in_fp32, "AutocastCPU")
 
 from trinorm.bench.case import Draw
 from trinorm.bench.suites import boltz_model

@@ -55,7 +55,7 @@ def test_an_unknown_triton_is_used_only_if_it_passes(operation, device, monkeypa
     monkeypatch.setattr(random_pass.RandomPass, "tolerance", lambda *_: 0.0)
     monkeypatch.setattr("trinorm.runtime.plan.route._warnings", {})
     with pytest.warns(RuntimeWarning, match="self-check"):
-        assert backends() == ["triton", "triton"]
+        assert backends() == ["triton"] * len(usual)
 
 
 def test_it_differentiates_on_its_own_thread(device):
