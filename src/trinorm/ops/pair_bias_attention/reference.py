@@ -1,6 +1,5 @@
 """The formula. A training step runs it too, and the host bounds that, so the maps of one input are joined."""
 
-import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -51,7 +50,14 @@ def plain_core(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, mask: Tensor | Non
 def fused_core(options: Options) -> Core:
     """With the many samples of a training step, the products fill a card, and the logits are what there is to save."""
     precision = options.arithmetic if options.arithmetic in ("ieee", "tf32") else None
-    return functools.partial(biased_attention, precision=precision)
+
+    def core(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, mask: Tensor | None) -> Tensor:
+        # Torch's products may have needed float64 to keep clear of TF32. The kernels do not.
+        if precision == "ieee" and q.dtype == torch.float64:
+            return core(q.float(), k.float(), v.float(), bias.float(), mask).double()
+        return biased_attention(q, k, v, bias, mask, precision=precision)
+
+    return core
 
 
 def pair_bias_attention(inputs: Tensors, options: Options, core: Core = plain_core) -> Tensors:
