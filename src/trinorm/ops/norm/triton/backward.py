@@ -168,8 +168,7 @@ def differentiate(
         is_narrow = layouts["x_layout"].width <= _LARGEST_TEAM * config.block
         if pointers.dx is None or groups or not (has_registers and is_narrow):
             config = _two_passes(plan.facts, 128)
-    # Where several programs share a multiprocessor, they hide each other's waits for short loads as well as this would.
-    shifted = config.programs_per_sm == 1 and can_shift((x, gate, dy, ds, *gradients), config, options)
+    shifted = can_shift((x, gate, dy, ds, *gradients), config, options)
     config = config if shifted else narrowed(config, key, layouts["x_layout"].width, plan.facts)
     settings = common_settings(layouts, config, options, groups, shifted)
     settings["DY_CHANNEL_FIRST"] = layouts["dy_layout"].is_transposed
