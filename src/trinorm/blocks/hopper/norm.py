@@ -1,7 +1,7 @@
 """LayerNorm and its gradient. `Norm` points to a weight in fp32, followed by its bias."""
 
 from trinorm.blocks.hopper.layouts import ROWS, vector_layout, widen
-from trinorm.blocks.hopper.linear import to_operand
+from trinorm.blocks.hopper.linear import as_operand, held, to_operand
 from trinorm.blocks.hopper.tiles import per_channel
 from trinorm.runtime.gluon import barrier, gl, gluon
 
@@ -34,12 +34,16 @@ def normalized_block(centered, rstd, Norm, INDEX: gl.constexpr):
 
 
 @gluon.jit
-def normalize(tile, Norm, eps, dtype: gl.constexpr, RESULT: gl.constexpr):
-    """LayerNorm, as operands for products whose result has the layout RESULT."""
+def normalize(tile, Norm, eps, dtype: gl.constexpr, RESULT: gl.constexpr, WAITS: gl.constexpr = True):
+    """LayerNorm, as operands for products whose result has the layout RESULT.
+
+    Unless it WAITS in registers while other work goes on, it saves the instructions of `held`.
+    """
     centered, rstd = center(tile, eps)
     operands = ()
     for index in gl.static_range(len(tile)):
-        operands = operands + (to_operand(normalized_block(centered, rstd, Norm, index), dtype, RESULT),)
+        block = normalized_block(centered, rstd, Norm, index)
+        operands = operands + (as_operand(held(block, dtype) if WAITS else block, dtype, RESULT),)
     return operands
 
 
@@ -77,10 +81,10 @@ def read_normalized(loader, index, stats, Norm):
 
 
 @gluon.jit
-def read_normalized_tile(loader, Norm, eps, dtype: gl.constexpr, RESULT: gl.constexpr):
+def read_normalized_tile(loader, Norm, eps, dtype: gl.constexpr, RESULT: gl.constexpr, WAITS: gl.constexpr = True):
     """`normalize` for the tile that has arrived. A wide one is read twice, which takes few registers."""
     if loader.blocks <= 2:
-        operands = normalize(loader.read(), Norm, eps, dtype, RESULT)
+        operands = normalize(loader.read(), Norm, eps, dtype, RESULT, WAITS)
     else:
         stats, operands = statistics(loader, eps), ()
         for index in gl.static_range(loader.blocks):
@@ -91,22 +95,22 @@ def read_normalized_tile(loader, Norm, eps, dtype: gl.constexpr, RESULT: gl.cons
 
 
 @gluon.jit
-def _nth_block(held, loader, INDEX: gl.constexpr):
-    if len(held) > INDEX:
-        block = held[INDEX]
+def _nth_block(earlier, loader, INDEX: gl.constexpr):
+    if len(earlier) > INDEX:
+        block = earlier[INDEX]
     else:
-        block = loader.read_block(INDEX - len(held))
+        block = loader.read_block(INDEX - len(earlier))
     return widen(block)
 
 
 @gluon.jit
-def normalize_in_two_readings(held, loader, Norm, eps, dtype: gl.constexpr, RESULT: gl.constexpr):
-    """`normalize` for a tile that would fill the registers: the blocks `held`, then those that are in the loader."""
-    BLOCKS: gl.constexpr = len(held) + loader.blocks
+def normalize_in_two_readings(earlier, loader, Norm, eps, dtype: gl.constexpr, RESULT: gl.constexpr):
+    """`normalize` for a tile that would fill the registers: the `earlier` blocks, then those that are in the loader."""
+    BLOCKS: gl.constexpr = len(earlier) + loader.blocks
     mean, squares = gl.zeros([64], gl.float32, ROWS), gl.zeros([64], gl.float32, ROWS)
     for index in gl.static_range(BLOCKS):
         # Chan's update, from the block's own mean and squared deviations.
-        block = _nth_block(held, loader, index)
+        block = _nth_block(earlier, loader, index)
         block_mean = gl.sum(block, axis=1) * (1 / 64)
         block -= block_mean[:, None]
         shift = block_mean - mean
@@ -118,7 +122,7 @@ def normalize_in_two_readings(held, loader, Norm, eps, dtype: gl.constexpr, RESU
     for index in gl.static_range(BLOCKS):
         # This wait returns at once. Its branch keeps the assembler from starting all loads early, which spills.
         loader.wait()
-        block = (_nth_block(held, loader, index) - mean[:, None]) * rstd[:, None]
+        block = (_nth_block(earlier, loader, index) - mean[:, None]) * rstd[:, None]
         block = block * per_channel(Norm + index * 64) + per_channel(Norm + (BLOCKS + index) * 64)
         operands = operands + (to_operand(block, dtype, RESULT),)
     return operands

@@ -199,7 +199,7 @@ def finish_worker(arguments, WORKER: gl.constexpr, S: gl.constexpr):
             xs.swapped().request(following, queue.has(tile))
         else:
             prefetch_pairs(Pairs, X, following, S.x_blocks)
-        z, xs = read_normalized_tile(xs, NormIn, epsilons[0], T.dtype, PRODUCT), xs.next()
+        z, xs = read_normalized_tile(xs, NormIn, epsilons[0], T.dtype, PRODUCT, WAITS=False), xs.next()
 
         if not S.slots:
             ring.wait()

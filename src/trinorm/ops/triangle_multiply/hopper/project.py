@@ -150,7 +150,7 @@ def receive_run(xs, place, Norm, eps, dtype: gl.constexpr, S: gl.constexpr):
         xs.request(place, True, part * xs.blocks)
     xs.wait()
     if S.x_blocks <= 4:
-        z = normalize(x + xs.read(), Norm, eps, dtype, PRODUCT)
+        z = normalize(x + xs.read(), Norm, eps, dtype, PRODUCT, WAITS=S.runs * S.x_blocks > 2)
     else:
         z = normalize_in_two_readings(x, xs, Norm, eps, dtype, PRODUCT)
     return z, xs.next()
