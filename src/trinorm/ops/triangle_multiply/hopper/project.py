@@ -82,8 +82,8 @@ def _resident_workers(key: Key, config: Config, facts: DeviceFacts) -> int:
 
 def candidates(key: Key, facts: DeviceFacts) -> list[Config]:
     if not streams_weights(key):
-        # Two runs take more instructions, which only slower memory hides.
-        lengths = (2, 1) if facts.bandwidth < _FAST_MEMORY and block_size(key.dtype) * key.width <= 128 else (1, 2)
+        # Two runs take more instructions, which only slower memory hides, and only for narrow pairs.
+        lengths = (2, 1) if facts.bandwidth < _FAST_MEMORY and key.width == 64 else (1, 2)
         configs = [Config(runs, 1, staging) for runs in lengths for staging in (2, 1)]
         configs.sort(key=lambda config: (config.runs != lengths[0], -_resident_workers(key, config, facts)))
         return [config for config in configs if _resident_workers(key, config, facts)]
