@@ -89,7 +89,7 @@ def _contest(name: str, tokens: int, gigabytes: int, is_tiny: bool, device: torc
     return Contest({name: contender}, lambda y: {"coordinates": relative_error(y["coordinates"], expected)}, 0.1)
 
 
-# The contender, the tokens and the limit in GB. By their peaks, the larger ones are near the most that fit.
+# The contender, the tokens and the limit in GB. The larger ones are near the most that fit.
 _QUICK = [(name, tokens, 24) for tokens in (384, 1024) for name in ("trinorm", "unpatched")]
 _SIZES = {
     "tiny": [("trinorm", 8, 1)],
@@ -97,8 +97,8 @@ _SIZES = {
     "full": [
         *_QUICK,
         (LOW_MEMORY, 5000, 80),
-        *(("trinorm", *each) for each in ((3456, 40), (2560, 24))),
-        *(("unpatched", *each) for each in ((2944, 80), (2048, 40), (1536, 24))),
+        *(("trinorm", *each) for each in ((3328, 40), (2560, 24))),
+        *(("unpatched", *each) for each in ((2560, 80), (1792, 40), (1280, 24))),
     ],
 }
 

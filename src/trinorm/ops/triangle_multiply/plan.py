@@ -23,7 +23,7 @@ def forward(plan: Plan, given: Tensors, results: Tensors, options: Options) -> N
     ab, t = _new_product(plan, packed, x, multiple) if results["t"] is None else (results["ab"], results["t"])
     gates = steps.new_gates(plan, packed, x, multiple)
     _fill_product(plan, packed, x, mask, gates, ab, t)
-    # Beside the product, on a share of the multiprocessors, this stage would gain less than reading b twice costs.
+    # Each stage needs all the multiprocessors: on a share of them, beside the product, neither outer one gains.
     steps.finish(plan, Finish(packed, x, t, gates, scale, y, options.product_scale(x.shape[1]), results["t"] is None))
 
 
