@@ -197,8 +197,6 @@ def finish_worker(arguments, WORKER: gl.constexpr, S: gl.constexpr):
         if S.x_tiles == 2:
             tma_store_wait(0)
             xs.swapped().request(following, queue.has(tile))
-        else:
-            prefetch_pairs(Pairs, X, following, S.x_blocks)
         z, xs = read_normalized_tile(xs, NormIn, epsilons[0], T.dtype, PRODUCT, WAITS=False), xs.next()
 
         if not S.slots:
@@ -210,6 +208,10 @@ def finish_worker(arguments, WORKER: gl.constexpr, S: gl.constexpr):
                 opening = opening_of(result_of(gate, 0, GateBias + index * 64, S), T.dtype)
                 u = u + (to_operand(widen(gl.convert_layout(plain[index], BLOCK)) * opening, T.dtype, PRODUCT),)
         for number in range(S.x_blocks):
+            if S.x_tiles == 1:
+                # Asking for the next x any earlier costs a call 2% on an H100.
+                if number == S.x_blocks - 1:
+                    prefetch_pairs(Pairs, X, following, S.x_blocks)
             if not S.gate_before:
                 gate, ring = start_map(z, weights, FIRST_GATE + number * S.x_blocks, ring, S)
             out, ring = start_map(u, weights, number * S.t_blocks, ring, S)
