@@ -226,6 +226,12 @@ def _resident_settings(settings: Settings, dtype: torch.dtype, config: Config, f
 
 
 @triton.jit
+def load_ends(X, DY, layout, rows, row_count, cols, in_width):
+    inside = (rows < row_count) & in_width
+    return load_tile(X, layout, rows, cols, inside, 1), load_tile(DY, layout, rows, cols, inside, 1)
+
+
+@triton.jit
 def norm_backward(
     X, G, W, B, STATS, DY, DS, DX, DR, DG, DW_PARTS, DB_PARTS,
     x_layout, g_layout, dy_layout, dy_like, ds_layout, dx_layout, row_count, groups, width, weight_offset,
@@ -264,6 +270,10 @@ def norm_backward(
 
     TURN: tl.constexpr = 8 if SHIFTED else 1
     blocks = block_count(row_count, ROWS * TURN) * TURN
+    if SHIFTED:
+        # Triton cannot pipeline the loads of a row's ends, which are too short. So they are made a turn ahead.
+        end_cols, in_ends = chunk_columns(CHUNKS, width, BLOCK, CHUNKS, SHIFTED, LARGE)
+        x_ends, dy_ends = load_ends(X, DY, x_layout, first_rows, row_count, end_cols, in_ends)
     for block in tl.range(tl.program_id(0), blocks, tl.num_programs(0), num_stages=STAGES):
         rows = block_rows(block, ROWS, SHIFTED, LARGE)
         in_rows = rows < row_count
@@ -274,8 +284,12 @@ def norm_backward(
         for chunk in tl.static_range(CHUNKS + SHIFTED):
             cols, in_width = chunk_columns(chunk, width, BLOCK, CHUNKS, SHIFTED, LARGE)
             inside = in_rows & in_width
-            x = load_tile(X, x_layout, rows, cols, inside, ALIGN)
-            dy = load_tile(DY, dy_layout, rows, cols, inside, ALIGN, None, dy_like)
+            if chunk == CHUNKS:
+                x, dy, next_rows = x_ends, dy_ends, block_rows(block + tl.num_programs(0), ROWS, SHIFTED, LARGE)
+                x_ends, dy_ends = load_ends(X, DY, x_layout, next_rows, row_count, cols, in_width)
+            else:
+                x = load_tile(X, x_layout, rows, cols, inside, ALIGN)
+                dy = load_tile(DY, dy_layout, rows, cols, inside, ALIGN, None, dy_like)
             gate, slope = load_gate(G, g_layout, rows, cols, inside, SILU, ALIGN)
             x_hat, dy, slope = standardize(x, dy, gate, slope, mean, rstd, GATE)
             if GATE == "last" and DG is not None:
