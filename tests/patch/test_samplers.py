@@ -339,6 +339,7 @@ def test_hundreds_of_lengths_leave_nothing_behind(samplers, device):
         assert (actual - expected).norm() <= 2e-4 * expected.norm()
 
     predict(5)
+    gc.collect()  # or earlier tests' tensors could be freed meanwhile
     held = torch.cuda.memory_allocated()
     for tokens in range(6, 206):
         predict(tokens)
